@@ -1,0 +1,1 @@
+"""Times tfdist beside its peers: python -m benchmarks --help."""

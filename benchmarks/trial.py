@@ -1,0 +1,99 @@
+"""One contender on one workload. It runs in a process of its own, and prints one line of JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+import statistics
+import sys
+import time
+from typing import Any
+
+import tfdist
+from benchmarks.workloads import WORKLOADS
+from tfdist.extras import require
+
+EPOCHS = 4  # The first is not timed: it traces and compiles.
+RESULT_PREFIX = "RESULT "
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    contender: str
+    workload: str
+    setup: str
+    precision: str
+    steps: int | None
+    compile_options: dict[str, Any]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.losses: list[float] = []
+        self._last = time.perf_counter()
+
+    def end_epoch(self, loss: Any) -> None:
+        self.losses.append(float(loss))  # That waits for the device.
+        now = time.perf_counter()
+        self.seconds.append(now - self._last)
+        self._last = now
+
+
+def run(trial: Trial) -> dict[str, Any]:
+    on_jax = trial.contender == "jax"
+    os.environ["KERAS_BACKEND"] = "jax" if on_jax else "tensorflow"
+    if on_jax:
+        on_gpu = require("jax", "benchmarks").default_backend() == "gpu"
+        strategy = None
+    else:
+        on_gpu = bool(importlib.import_module("tensorflow").config.list_physical_devices("GPU"))
+        strategy = _strategy(trial)
+    keras = require("tf_keras" if trial.contender == "tf-keras" else "keras", "benchmarks")
+    keras.mixed_precision.set_global_policy(trial.precision)
+    keras.utils.set_random_seed(0)
+
+    workload = WORKLOADS[trial.workload]
+    steps = trial.steps or (workload.gpu_steps if on_gpu else workload.cpu_steps)
+    x, y = workload.data(steps)
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        model = workload.model(keras)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.Adam(), loss, metrics=["accuracy"], **trial.compile_options)
+
+    clock = Clock()
+    if trial.contender == "loop":
+        from benchmarks.hand_written import train
+
+        train(model, strategy, (x, y), workload.batch_size, EPOCHS, clock.end_epoch)
+    else:
+        timer = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda _, logs: clock.end_epoch(logs["loss"])
+        )
+        fit = tfdist.fit if trial.contender == "tfdist" else type(model).fit
+        fit(
+            model, x, y, batch_size=workload.batch_size, epochs=EPOCHS, verbose=0, callbacks=[timer]
+        )
+    return {
+        "device": "GPU" if on_gpu else "CPU",
+        "rows_per_second": len(x) / statistics.median(clock.seconds[1:]),
+        "first_epoch_seconds": clock.seconds[0],
+        "updates": int(model.optimizer.iterations.numpy()),
+        "expected_updates": steps * EPOCHS,
+        "losses": clock.losses,
+    }
+
+
+def _strategy(trial: Trial) -> Any:
+    if trial.contender == "tuned":
+        return None
+    if trial.setup == "two-devices":
+        tfdist.virtual_devices(2)
+    return tfdist.one_device() if trial.setup == "one-device" else tfdist.get_strategy()
+
+
+if __name__ == "__main__":
+    print(RESULT_PREFIX + json.dumps(run(Trial(**json.loads(sys.argv[1])))))

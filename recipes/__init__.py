@@ -1,0 +1,1 @@
+"""Complete training programs, each one command."""

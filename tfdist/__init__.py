@@ -1,0 +1,42 @@
+"""Keras on tf.distribute: one script, the same result on one device or many."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfdist import callbacks, data
+    from tfdist.strategies import get_strategy, is_chief, mirrored, one_device, virtual_devices
+    from tfdist.training import evaluate, fit, predict
+
+__version__ = "0.1.0"
+__all__ = [
+    "callbacks",
+    "data",
+    "evaluate",
+    "fit",
+    "get_strategy",
+    "is_chief",
+    "mirrored",
+    "one_device",
+    "predict",
+    "virtual_devices",
+]
+
+_SUBPACKAGES = ("callbacks", "data")
+_ENTRY_POINTS = ("evaluate", "fit", "predict")
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, because importing TensorFlow takes seconds.
+    if name not in __all__:
+        raise AttributeError(f"module 'tfdist' has no attribute {name!r}")
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"tfdist.{name}")
+    home = "training" if name in _ENTRY_POINTS else "strategies"
+    return getattr(importlib.import_module(f"tfdist.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

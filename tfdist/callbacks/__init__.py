@@ -1,0 +1,6 @@
+"""Keras callbacks for training at scale."""
+
+from tfdist.callbacks.early_stopping import EarlyStopping
+from tfdist.callbacks.warmup import Warmup
+
+__all__ = ["EarlyStopping", "Warmup"]

@@ -1,0 +1,142 @@
+"""Arrays in memory, or mapped from disk, as a source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from tfdist.data.permutation import Indices
+from tfdist.data.pipeline import Pipeline, present
+
+
+def from_arrays(
+    arrays: Any,
+    batch_size: int,
+    *,
+    groups: int | ArrayLike | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+) -> Pipeline:
+    """Makes a pipeline of arrays that have equally many rows. They are not copied.
+
+    Args:
+        arrays: `x`, `(x, y)` or `(x, y, sample_weight)`; each may be a tuple or dict of arrays.
+        batch_size: Rows in a step, over all replicas together.
+        groups: Rows that must stay together and in order: a run length, or an id for each row.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+    """
+    source = ArraySource(as_arrays(arrays, "arrays"))
+    return Pipeline(source, batch_size, groups=groups, shuffle=shuffle, seed=seed)
+
+
+class ArraySource:
+    in_memory = True
+
+    def __init__(self, arrays: Any) -> None:
+        self.arrays = arrays
+        self._leaves = present(arrays)
+        self._dtypes = [delivered_dtype(leaf) for leaf in self._leaves]
+        self.num_rows = len(self._leaves[0])
+        self.element_spec = batch_spec(arrays)
+        self.row_bytes = sum(
+            math.prod(leaf.shape[1:]) * dtype.itemsize
+            for leaf, dtype in zip(self._leaves, self._dtypes, strict=True)
+        )
+
+    def read(self, rows: Indices) -> list[np.ndarray]:
+        return [
+            # `take` is faster, but first copies all of an array that is not contiguous.
+            (leaf.take(rows, 0) if leaf.flags.c_contiguous else leaf[rows]).astype(
+                dtype, copy=False
+            )
+            for leaf, dtype in zip(self._leaves, self._dtypes, strict=True)
+        ]
+
+
+def delivered_dtype(array: np.ndarray) -> np.dtype:
+    """Floats become Keras's `floatx`, as they do in `model.fit`."""
+    if array.dtype.kind in "USO":
+        return np.dtype(object)
+    return np.dtype(keras.config.floatx()) if array.dtype.kind == "f" else array.dtype
+
+
+def batch_spec(arrays: Any) -> Any:
+    def spec(array: np.ndarray | None) -> tf.TensorSpec | None:
+        if array is None:
+            return None
+        return tf.TensorSpec([None, *array.shape[1:]], tf.as_dtype(delivered_dtype(array)))
+
+    return tf.nest.map_structure(spec, arrays)
+
+
+def as_arrays(structure: Any, *names: str, may_be_empty: bool = False) -> Any:
+    """Returns `structure` with NumPy arrays as leaves, once they are seen to have equal rows.
+
+    `names` are for errors: one for the whole structure, or one for each of its items.
+    """
+    lengths: dict[str, int] = {}
+
+    def convert(value: Any, name: str) -> Any:
+        if value is None:
+            return None
+        if isinstance(value, Mapping):
+            return {key: convert(item, f"{name}[{key!r}]") for key, item in value.items()}
+        if isinstance(value, tuple) or (isinstance(value, list) and _holds_arrays(value)):
+            items = [convert(item, f"{name}[{index}]") for index, item in enumerate(value)]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        array = _as_array(value, name)
+        lengths[name] = len(array)
+        return array
+
+    if len(names) == 1:
+        arrays = convert(structure, names[0])
+    else:
+        arrays = tuple(map(convert, structure, names))
+    found = ", ".join(f"{name} has {length} rows" for name, length in lengths.items())
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"The arrays are of unequal length: {found}. "
+            "Give each array one row for each example, along its first axis."
+        )
+    if not lengths or not (may_be_empty or any(lengths.values())):
+        raise ValueError(
+            f"The data is empty: {found or f'{names[0]} holds no array'}. Pass at least one row."
+        )
+    return arrays
+
+
+def _holds_arrays(items: list[Any]) -> bool:
+    """Tells a list of inputs from a list of rows."""
+    return bool(items) and (
+        items[0] is None or isinstance(items[0], Mapping) or getattr(items[0], "ndim", 0) > 0
+    )
+
+
+def _as_array(value: Any, name: str) -> np.ndarray:
+    kind = type(value).__name__
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor) or hasattr(value, "tocoo"):
+        raise TypeError(f"{name} is a {kind}, which tfdist cannot batch. Pass a dense array.")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different shapes. Pad them to one shape.") from error
+    if array.ndim == 0:
+        raise TypeError(
+            f"{name} is a single {kind}, not an array. Pass an array with a row for each example."
+        )
+    if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+        # A table with columns of several numeric types arrives as objects.
+        if all(isinstance(item, int | float | np.number | np.bool_) for item in array.flat):
+            return array.astype(keras.config.floatx())
+        kinds = ", ".join(sorted({type(item).__name__ for item in array.flat}))
+        raise TypeError(f"{name} holds values of type {kinds}. Pass all numbers or all strings.")
+    if array.dtype.kind in "Mm":
+        raise TypeError(f"{name} has dtype {array.dtype}. Convert times to numbers first.")
+    return array

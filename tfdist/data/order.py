@@ -1,0 +1,194 @@
+"""Which rows make up each step. Pure index arithmetic, shared by every source."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tfdist.arguments import whole_number
+from tfdist.data.permutation import Indices, permute
+from tfdist.seeds import mix
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """Consecutive steps whose batches hold groups of the same sizes."""
+
+    rows: Indices  # [step, position in the batch]
+    edges: Indices  # Where a batch may be cut: the start of each group, then the batch's end.
+
+
+def pack(edges: Indices, limit: int) -> list[int]:
+    """Cuts at `edges` into the fewest runs of at most `limit` rows. Returns their bounds."""
+    bounds = [0]
+    while bounds[-1] < edges[-1]:
+        bounds.append(int(edges[np.searchsorted(edges, bounds[-1] + limit, "right") - 1]))
+    return bounds
+
+
+def share_out(edges: Indices, shares: int) -> list[int]:
+    """Cuts at `edges` into `shares` runs of about equal length. Some may be empty."""
+    ideal = -(-np.arange(shares + 1) * edges[-1] // shares)
+    return [int(edge) for edge in edges[np.searchsorted(edges, ideal)]]
+
+
+class Order(abc.ABC):
+    """Maps (seed, epoch, step) to rows. A seed of None stands for source order."""
+
+    largest_group: int
+    regular: bool  # Whether all batches but an epoch's last are cut alike.
+
+    def __init__(self, num_rows: int, batch_size: int) -> None:
+        self.num_rows = num_rows
+        self.batch_size = batch_size
+
+    @abc.abstractmethod
+    def steps_per_epoch(self, shuffled: bool) -> int: ...
+
+    @abc.abstractmethod
+    def steps(self, seed: int | None, epoch: int, start: int, stop: int) -> Iterator[Steps]:
+        """Yields steps `start` to `stop` of one epoch, without visiting the earlier ones."""
+
+    @abc.abstractmethod
+    def share_size(self, replicas: int) -> int:
+        """A micro-batch size that cuts no batch into more than `replicas` pieces."""
+
+
+class EqualGroups(Order):
+    """Groups are runs of one length. Time and memory follow the steps read, not the data."""
+
+    regular = True
+
+    def __init__(self, num_rows: int, batch_size: int, group_size: int = 1) -> None:
+        super().__init__(num_rows, batch_size)
+        self.largest_group = group_size
+
+    def steps_per_epoch(self, shuffled: bool) -> int:
+        return -(-self.num_rows // self.batch_size)
+
+    def steps(self, seed: int | None, epoch: int, start: int, stop: int) -> Iterator[Steps]:
+        group = self.largest_group
+        full_steps = self.num_rows // self.batch_size
+        stride = max(_ROWS_AT_ONCE // self.batch_size, 1)
+        cuts = {*range(start, stop, stride), max(min(full_steps, stop), start), stop}
+        for first, last in itertools.pairwise(sorted(cuts)):
+            end = min(last * self.batch_size, self.num_rows)
+            groups = np.arange(first * self.batch_size // group, end // group)
+            if seed is not None:
+                groups = permute(groups, self.num_rows // group, seed, epoch)
+            rows = (groups[:, None] * group + np.arange(group)).reshape(last - first, -1)
+            yield Steps(rows, np.arange(0, rows.shape[1] + 1, group))
+
+    def share_size(self, replicas: int) -> int:
+        return -(-self.batch_size // (self.largest_group * replicas)) * self.largest_group
+
+
+class LabelledGroups(Order):
+    """Each row names its group. A batch takes as many whole groups as fit.
+
+    Packing each epoch's shuffle afresh would change the number of steps from epoch to epoch. So
+    the group *sizes* are packed once, and an epoch shuffles the batches and deals the groups of
+    each size out among the places of that size.
+    """
+
+    def __init__(self, ids: np.ndarray, batch_size: int) -> None:
+        super().__init__(len(ids), batch_size)
+        _, first_rows, group_of_row = np.unique(ids, return_index=True, return_inverse=True)
+        leader = first_rows[group_of_row]
+        self._rows = np.argsort(leader, kind="stable")
+        _, self._starts, self._sizes = np.unique(
+            leader[self._rows], return_index=True, return_counts=True
+        )
+        self.largest_group = int(self._sizes.max())
+        self.regular = bool(self._sizes.min() == self.largest_group)
+
+    def _pack(self, groups: Indices) -> tuple[Indices, Indices]:
+        edges = np.concatenate([[0], np.cumsum(self._sizes[groups])])
+        return groups, np.searchsorted(edges, pack(edges, self.batch_size))
+
+    @functools.cached_property
+    def _source_packing(self) -> tuple[Indices, Indices]:
+        return self._pack(np.arange(len(self._sizes)))
+
+    @functools.cached_property
+    def _mixed_packing(self) -> tuple[Indices, Indices]:
+        return self._pack(np.argsort(mix(np.arange(len(self._sizes)))))
+
+    def steps_per_epoch(self, shuffled: bool) -> int:
+        return len((self._mixed_packing if shuffled else self._source_packing)[1]) - 1
+
+    def steps(self, seed: int | None, epoch: int, start: int, stop: int) -> Iterator[Steps]:
+        batches = np.arange(start, stop)
+        places, bounds = self._source_packing if seed is None else self._mixed_packing
+        if seed is not None:
+            dealt = np.empty_like(places)
+            draws = mix(seed, epoch, np.arange(len(places)))
+            dealt[np.argsort(self._sizes[places], kind="stable")] = np.lexsort((draws, self._sizes))
+            places = dealt
+            # The last batch holds the remainder, and stays last.
+            movable = batches < len(bounds) - 2
+            if movable.any():
+                batches[movable] = permute(batches[movable], len(bounds) - 2, seed, epoch)
+
+        members = (places[bounds[batch] : bounds[batch + 1]] for batch in batches)
+        for _, alike in itertools.groupby(members, lambda groups: self._sizes[groups].tobytes()):
+            groups = np.stack(list(alike))
+            sizes = self._sizes[groups[0]]
+            edges = np.concatenate([[0], np.cumsum(sizes)])
+            firsts = np.repeat(self._starts[groups] - edges[:-1], sizes, axis=1)
+            yield Steps(self._rows[firsts + np.arange(edges[-1])], edges)
+
+    def share_size(self, replicas: int) -> int:
+        group = self.largest_group
+        if self.regular:
+            return -(-(self.batch_size // group) // replicas) * group
+        # A piece ends up to one group short of its limit.
+        return min(-(-self.batch_size // replicas) + group - 1, self.batch_size)
+
+
+def make_order(num_rows: int, batch_size: int, groups: int | ArrayLike | None) -> Order:
+    """Checks the options that all sources share, and returns their order."""
+    batch_size = whole_number("batch_size", batch_size)
+    if groups is None:
+        return EqualGroups(num_rows, batch_size)
+    if np.ndim(groups) == 0:
+        size = whole_number("groups", groups)
+        if num_rows % size:
+            raise ValueError(
+                f"groups={size} does not divide the {num_rows} rows, so a group is incomplete. "
+                "Add the missing rows, or pass a group id for each row."
+            )
+        if batch_size % size:
+            raise ValueError(
+                f"batch_size={batch_size} does not hold a whole number of groups={size}. "
+                f"Pass a multiple of {size}, such as {-(-batch_size // size) * size}."
+            )
+        return EqualGroups(num_rows, batch_size, size)
+
+    ids = np.asarray(groups)
+    if ids.shape != (num_rows,):
+        raise ValueError(
+            f"groups has shape {ids.shape}, but there are {num_rows} rows. "
+            "Pass one id for each row, or a run length."
+        )
+    missing = np.flatnonzero((ids != ids) | (ids == np.array(None)))
+    if len(missing):
+        raise ValueError(
+            f"groups[{missing[0]}] is {ids[missing[0]]}. Give every row an id; "
+            "a row that stands alone needs one of its own."
+        )
+    order = LabelledGroups(ids, batch_size)
+    if order.largest_group > batch_size:
+        raise ValueError(
+            f"batch_size={batch_size} is smaller than the largest of groups, which has "
+            f"{order.largest_group} rows. Pass a batch_size of at least {order.largest_group}."
+        )
+    return order

@@ -1,0 +1,195 @@
+"""Every use of a private part of TensorFlow or Keras. tests/test_internals.py checks each one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src import backend
+from keras.src.trainers import data_adapters
+from tensorflow.python.framework import config
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Suspends any `strategy.scope()` that the caller is in."""
+    graph = tf.compat.v1.get_default_graph()
+    stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        with tf.device(None):
+            yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
+def call_with_captures(
+    function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]
+) -> Any:
+    """Calls a concrete function with other tensors in place of its `captured_inputs`."""
+    return function._call_flat(list(arguments), list(captures))
+
+
+def stored_variable(variable: keras.Variable) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one, whatever Keras scopes are open."""
+    return variable._value
+
+
+def variable_strategy(variable: keras.Variable) -> tf.distribute.Strategy | None:
+    return stored_variable(variable)._distribute_strategy
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    return list(model._flatten_layers())
+
+
+def seed_generators(model: keras.Model) -> list[keras.random.SeedGenerator]:
+    return [generator for layer in all_layers(model) for generator in layer._seed_generators]
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
+def run_without_effect(function: Callable[[Any], None], data: Any, eager: bool) -> None:
+    """Runs Keras code so that it builds its layers, but changes no variable."""
+
+    def collecting_losses(tensors: Any) -> None:
+        with keras.StatelessScope(collect_losses=True):
+            function(tensors)
+
+    if eager:
+        with backend.SymbolicScope():
+            collecting_losses(data)
+    else:
+        symbolic = keras.tree.map_structure(
+            lambda t: None if t is None else keras.KerasTensor(t.shape, t.dtype.name), data
+        )
+        backend.compute_output_spec(collecting_losses, symbolic)
+
+
+def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, w: Any, training: bool) -> Any:
+    return model._compute_loss(x, y, y_pred, w, training=training)
+
+
+def loss_tracker(model: keras.Model) -> keras.metrics.Mean | None:
+    """The metric named "loss". Each `compile` makes a new one."""
+    return model._loss_tracker
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
+    return [] if model._compile_metrics is None else list(model._compile_metrics.metrics)
+
+
+def compiled_losses(model: keras.Model) -> list[keras.Loss]:
+    flat = model._compile_loss and model._compile_loss._flat_losses
+    return [entry.loss for entry in flat or ()]
+
+
+def wrapped_function(wrapper: keras.Loss | keras.Metric) -> tuple[Any, Mapping[str, Any]]:
+    """The function in a loss or metric that wraps one (or else None), and its keyword arguments."""
+    function = getattr(wrapper, "fn" if isinstance(wrapper, keras.Loss) else "_fn", None)
+    return function, getattr(wrapper, "_fn_kwargs", {})
+
+
+@dataclasses.dataclass
+class LossTerm:
+    """One compiled loss, with the tensors that Keras matches to it."""
+
+    loss: keras.Loss
+    y_true: Any
+    y_pred: Any
+    sample_weight: Any
+    weight: float | None
+    tracker: keras.metrics.Mean | None
+
+
+def loss_terms(model: keras.Model, y: Any, y_pred: Any, w: Any) -> list[LossTerm]:
+    """Lets Keras match outputs, targets and weights to losses, but computes none of them."""
+    compiled = model._compile_loss
+    if compiled is None:
+        return []
+    terms: list[LossTerm] = []
+
+    def recording(entry: Any, tracker: keras.metrics.Mean | None) -> Any:
+        def record(y_true: Any, y_pred: Any, sample_weight: Any) -> float:
+            terms.append(
+                LossTerm(entry.loss, y_true, y_pred, sample_weight, entry.loss_weights, tracker)
+            )
+            return 0.0
+
+        return entry._replace(loss=record, loss_weights=None)
+
+    untracked = [None] * len(compiled._flat_losses)
+    recorders = list(map(recording, compiled._flat_losses, compiled.metrics or untracked))
+    _shallow_copy(compiled, _flat_losses=recorders, _metrics=untracked)(y, y_pred, w)
+    return terms
+
+
+# What Keras attaches to a tensor: its mask, and the logits that its activation came from.
+MASK, LOGITS = "_keras_mask", "_keras_logits"
+
+
+def local_optimizer(optimizer: Any, rate_factor: Any, settings: Mapping[str, float]) -> Any:
+    """A view of `optimizer` that shares its state and rules, but knows of no strategy.
+
+    So it applies gradients as they are, where the original would all-reduce them again. Its
+    learning rate is multiplied by `rate_factor`, and `settings` replace the attributes they name.
+    """
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        changes = {
+            "inner_optimizer": local_optimizer(optimizer.inner_optimizer, rate_factor, settings)
+        }
+    else:
+        rate = tf.convert_to_tensor(optimizer.learning_rate)
+        rate = rate * tf.cast(rate_factor, rate.dtype)
+        changes = {**settings, "_learning_rate": lambda: rate}
+    return _shallow_copy(optimizer, _distribution_strategy=tf.distribute.get_strategy(), **changes)
+
+
+def learning_rate_source(optimizer: Any) -> object:
+    """The variable, schedule or function from which an optimizer takes its rate."""
+    return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+
+
+def op_determinism_enabled() -> bool:
+    return bool(config.is_op_determinism_enabled())
+
+
+def results_in_order(model: keras.Model, logs: Mapping[str, Any]) -> Any:
+    """Logs as `model.evaluate` returns them without `return_dict`."""
+    return model._flatten_metrics_in_order(logs)
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `keras.callbacks.BackupAndRestore` wants training to go on."""
+    epoch: int | None = model._initial_epoch
+    return epoch
+
+
+def data_adapter(data: Any, shuffle: bool) -> Any:
+    """Keras's reader for `data`, which runs a `PyDataset`'s workers and epoch hooks."""
+    if isinstance(data, Iterator):
+        data = (batch for batch in data)  # Keras takes generators only.
+    return data_adapters.get_data_adapter(
+        data, shuffle=shuffle and isinstance(data, keras.utils.PyDataset)
+    )
+
+
+def watches_batches(callback: keras.callbacks.TensorBoard) -> bool:
+    return bool(callback.update_freq != "epoch" or callback._should_trace)
+
+
+def _shallow_copy(original: Any, **changes: Any) -> Any:
+    # `copy.copy` would save and reload the object, and `setattr` would track what it is given.
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **changes)
+    return twin

@@ -1,0 +1,33 @@
+"""What the NVIDIA driver sees, whether or not TensorFlow can use it."""
+
+from __future__ import annotations
+
+import ctypes
+import glob
+import os
+import sys
+
+
+def gpu_memory() -> list[int]:
+    """Bytes of memory on each GPU that CUDA shows this process. Takes none of it."""
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    sizes = []
+    for ordinal in range(count.value):
+        device, size = ctypes.c_int(), ctypes.c_size_t()
+        cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+        cuda.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+        sizes.append(size.value)
+    return sizes
+
+
+def gpus_present() -> int:
+    """How many GPUs the machine offers this process, even if their driver is broken."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
+        return 0
+    return len(gpu_memory()) or len(glob.glob("/dev/nvidia[0-9]*"))

@@ -1,0 +1,36 @@
+"""How a callback changes the optimizer inside the compiled loop, without a call for each step."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Adjustment:
+    """The part that is compiled in. The optimizer itself is left as the user made it."""
+
+    settings: tuple[tuple[str, float], ...] = ()
+    corrects_velocity: bool = False
+
+
+@runtime_checkable
+class AdjustsOptimizer(Protocol):
+    def plan(self, batch_size: int, steps_per_epoch: int | None, first_epoch: int) -> Adjustment:
+        """Called once by `fit`, after `set_model` and before `on_train_begin`."""
+
+    def advance(self, steps: int) -> np.ndarray:
+        """For each of the next `steps` steps, factors for the learning rate and for the velocity."""
+
+    def add_to_logs(self, logs: dict[str, Any]) -> None:
+        """Adds the values in effect to an epoch's logs."""
+
+
+def find_adjuster(callbacks: Sequence[object]) -> AdjustsOptimizer | None:
+    found = [callback for callback in callbacks if isinstance(callback, AdjustsOptimizer)]
+    if len(found) > 1:
+        raise ValueError(f"callbacks holds {len(found)} Warmup callbacks. Pass one.")
+    return found[0] if found else None

@@ -1,0 +1,65 @@
+"""Mistakes in how a model was set up, found before anything runs."""
+
+from __future__ import annotations
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.strategies import unused
+from tfdist.training.survey import Mode
+
+_FIX = "Create (or load) and compile the model, with its optimizer and metrics, inside one `with strategy.scope():` block."
+
+
+def check_model(model: keras.Model, mode: Mode) -> None:
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"model is a {kind}. Pass a Keras 3 model, made with `import keras`.")
+    if mode != "predict" and not model.compiled:
+        raise ValueError(
+            f"model {model.name!r} is not compiled. "
+            "Call model.compile(optimizer, loss) inside `with strategy.scope():` first."
+        )
+
+
+def check_scope(model: keras.Model, mode: Mode, caller: tf.distribute.Strategy | None) -> None:
+    """`caller` is the strategy in whose scope the call was made, if any."""
+    default = tf.distribute.get_strategy()
+    strategy = model.distribute_strategy
+    unused.claim(strategy)
+    if strategy is default:
+        wanted = caller or (unused.waiting() if mode == "train" else None)
+        if wanted is not None and wanted.num_replicas_in_sync > 1:
+            raise ValueError(
+                f"model {model.name!r} was built outside the scope of the {_describe(wanted)}, so it "
+                f"would run on one device. {_FIX} To use one device on purpose, take "
+                "tfdist.one_device() as the strategy."
+            )
+
+    parts = [("model", model.weights)]
+    if mode != "predict":
+        parts.append(("the model's metrics", model.metrics_variables))
+    if mode == "train" and getattr(model, "optimizer", None) is not None:
+        parts.append(("the model's optimizer", model.optimizer.variables))
+    for name, variables in parts:
+        for variable in variables:
+            other = internals.variable_strategy(variable) or default
+            if (
+                other is not strategy
+                and max(other.num_replicas_in_sync, strategy.num_replicas_in_sync) > 1
+            ):
+                raise ValueError(
+                    f"model {model.name!r} was built {_where(strategy)}, but variable "
+                    f"{variable.path!r} of {name} was made {_where(other)}. {_FIX}"
+                )
+
+
+def _describe(strategy: tf.distribute.Strategy) -> str:
+    return f"{type(strategy).__name__} with {strategy.num_replicas_in_sync} replica(s)"
+
+
+def _where(strategy: tf.distribute.Strategy) -> str:
+    if strategy is tf.distribute.get_strategy():
+        return "outside any strategy's scope"
+    return f"in the scope of a {_describe(strategy)}"

@@ -1,0 +1,78 @@
+"""What is kept with a model between calls, so that nothing is traced or compiled twice."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.strategies.replicas import Replicas
+from tfdist.training.adjustment import Adjustment
+from tfdist.training.loop import Loop
+from tfdist.training.passes import Tensors
+from tfdist.training.program import Program
+from tfdist.training.running_metrics import RunningMetrics
+from tfdist.training.survey import Mode
+from tfdist.training.variables import ReplicaVariables
+
+_ATTRIBUTE = "_tfdist_engine"
+
+
+class Engine:
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.replicas = _replicas_of(model)
+        self.variables = ReplicaVariables(model, self.replicas)
+        self._compilation = _compilation(model)
+        self._loops: dict[Any, Loop] = {}
+        self._metrics: dict[tuple[int, ...], RunningMetrics] = {}
+
+    @classmethod
+    def of(cls, model: keras.Model) -> Engine:
+        engine: Engine | None = vars(model).get(_ATTRIBUTE)
+        if engine is None or any(map(operator.is_not, engine._compilation, _compilation(model))):
+            # Held by the model, it goes when the model does. Keras neither tracks nor saves it.
+            engine = vars(model)[_ATTRIBUTE] = cls(model)
+        return engine
+
+    def loop(
+        self, mode: Mode, element_spec: Any, sample: Tensors, divided: bool, adjustment: Adjustment
+    ) -> Loop:
+        def key() -> Any:
+            kinds = tf.nest.map_structure(lambda s: s and (s.dtype, s.shape.rank), element_spec)
+            frozen = [layer.trainable for layer in internals.all_layers(self.model)]
+            weights = map(id, self.model.trainable_weights)
+            return mode, divided, adjustment, repr(kinds), *frozen, *weights
+
+        if key() not in self._loops:
+            program = Program(
+                self.model, self.variables, mode, element_spec, sample, divided, adjustment
+            )
+            # That may have built the model, so the key is taken anew.
+            self._loops[key()] = Loop(program, self.replicas, self.model.run_eagerly)
+        return self._loops[key()]
+
+    def metrics(self) -> RunningMetrics:
+        key = tuple(map(id, self.model.metrics_variables))
+        if key not in self._metrics:
+            self._metrics[key] = RunningMetrics(self.model, self.variables)
+        return self._metrics[key]
+
+
+def _compilation(model: keras.Model) -> tuple[object, ...]:
+    optimizer = getattr(model, "optimizer", None)
+    rate = optimizer and internals.learning_rate_source(optimizer)
+    return internals.loss_tracker(model), optimizer, rate, model.run_eagerly
+
+
+def _replicas_of(model: keras.Model) -> Replicas:
+    strategy = model.distribute_strategy
+    if strategy is not tf.distribute.get_strategy():
+        return Replicas(strategy, strategy.extended.worker_devices)
+    if model.weights:
+        return Replicas(strategy, [internals.stored_variable(model.weights[0]).device])
+    gpus = tf.config.list_logical_devices("GPU")
+    return Replicas(strategy, [gpus[0].name if gpus else "/device:CPU:0"])

@@ -1,0 +1,214 @@
+"""`fit`, `evaluate` and `predict`, with Keras's arguments and return values."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.arguments import whole_number
+from tfdist.seeds import resolve_seed
+from tfdist.training import events
+from tfdist.training.adjustment import find_adjuster
+from tfdist.training.checks import check_model, check_scope
+from tfdist.training.engine import Engine
+from tfdist.training.feeds import inputs
+from tfdist.training.runner import Runner
+from tfdist.training.survey import Mode
+
+Verbose = int | Literal["auto"]
+
+
+def fit(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    micro_batch_size: int | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: Verbose = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool = True,
+    class_weight: Mapping[Any, float] | None = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | Collection[int] = 1,
+) -> keras.callbacks.History:
+    """Trains `model` on the strategy in whose scope it was built, as one device would.
+
+    The arguments not listed here are those of `keras.Model.fit`. Batch sizes are global.
+
+    Args:
+        x: A `Pipeline`, arrays, a `tf.data.Dataset`, a `PyDataset` or a generator.
+        micro_batch_size: The most rows that a replica takes at once; by default its share of a
+            batch. Setting it bounds memory, and makes Dropout and BatchNorm give the same result
+            on any number of replicas.
+        seed: Keys the random layers and the order of arrays. By default it follows
+            `keras.utils.set_random_seed`. A `Pipeline` has its own seed for its order.
+    """
+    whole_number("epochs", epochs, minimum=0)
+    whole_number("initial_epoch", initial_epoch, minimum=0)
+    if not isinstance(validation_freq, Collection):
+        every = whole_number("validation_freq", validation_freq)
+        validation_freq = range(every, epochs + 1, every)
+
+    with _engine_for(model, "train") as (engine, cleanup):
+        seed = resolve_seed(seed)
+        data = x, y, sample_weight
+        if validation_split and validation_data is None:
+            data, validation_data = inputs.hold_out(data, validation_split)
+        feed = inputs.open_feed(
+            data,
+            engine.replicas,
+            inputs.TRAINING,
+            batch_size=batch_size,
+            steps=steps_per_epoch,
+            shuffle_seed=seed if shuffle else None,
+            class_weight=class_weight,
+        )
+        cleanup.callback(feed.close)
+        callbacks = events.callback_list(
+            model, callbacks, "train", verbose, epochs, feed.steps_per_epoch
+        )
+        adjuster = find_adjuster(callbacks.callbacks)
+        validates = validation_data is not None
+        callbacks.set_params({**callbacks.params, "validates": validates, "warmup": adjuster})
+        adjustment = adjuster and adjuster.plan(
+            feed.batch_size, feed.steps_per_epoch, initial_epoch
+        )
+        trainer = Runner(engine, feed, "train", micro_batch_size, seed, adjustment)
+        validator = None
+        if validation_data is not None:
+            held_out = inputs.validation_arguments(validation_data)
+            if validation_batch_size is None and not inputs.is_batched(held_out[0]):
+                validation_batch_size = feed.batch_size
+            validation_feed = inputs.open_feed(
+                held_out,
+                engine.replicas,
+                inputs.VALIDATION,
+                batch_size=validation_batch_size,
+                steps=validation_steps,
+            )
+            cleanup.callback(validation_feed.close)
+            validator = Runner(engine, validation_feed, "test", micro_batch_size, seed)
+
+        model.stop_training = False
+        callbacks.on_train_begin()
+        last_logs = None
+        for epoch in range(internals.restored_epoch(model) or initial_epoch, epochs):
+            callbacks.on_epoch_begin(epoch)
+            logs = trainer.run_epoch(epoch, callbacks, adjuster)
+            if logs is None:
+                warnings.warn(
+                    f"Training stopped before epoch {epoch + 1}, because x is used up. "
+                    "Pass data that can be read again, such as a tf.data.Dataset or a PyDataset.",
+                    stacklevel=2,
+                )
+                break
+            if validator and epoch + 1 in validation_freq:
+                results = _test(model, validator, callbacks, epoch)
+                logs.update({f"val_{name}": value for name, value in results.items()})
+            if adjuster:
+                adjuster.add_to_logs(logs)
+            callbacks.on_epoch_end(epoch, logs)
+            last_logs = logs
+            if model.stop_training:
+                break
+        if model.optimizer is not None and last_logs is not None:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        callbacks.on_train_end(last_logs)
+    return model.history
+
+
+def evaluate(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    micro_batch_size: int | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    verbose: Verbose = "auto",
+    sample_weight: Any = None,
+    steps: int | None = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+) -> Any:
+    """Returns the loss and metrics as `keras.Model.evaluate` does. Each row counts once."""
+    with _engine_for(model, "test") as (engine, cleanup):
+        feed = inputs.open_feed(
+            (x, y, sample_weight),
+            engine.replicas,
+            inputs.Names(),
+            batch_size=batch_size,
+            steps=steps,
+        )
+        cleanup.callback(feed.close)
+        runner = Runner(engine, feed, "test", micro_batch_size, resolve_seed(seed))
+        callbacks = events.callback_list(model, callbacks, "test", verbose, 1, feed.steps_per_epoch)
+        logs = _test(model, runner, callbacks, epoch=0)
+    return logs if return_dict else internals.results_in_order(model, logs)
+
+
+def predict(
+    model: keras.Model,
+    x: Any,
+    *,
+    micro_batch_size: int | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    verbose: Verbose = "auto",
+    steps: int | None = None,
+    callbacks: Any = None,
+) -> Any:
+    """Returns the model's outputs as NumPy arrays, in source order even for a shuffled pipeline."""
+    with _engine_for(model, "predict") as (engine, cleanup):
+        feed = inputs.open_feed(
+            (x, None, None), engine.replicas, inputs.Names(), batch_size=batch_size, steps=steps
+        )
+        cleanup.callback(feed.close)
+        runner = Runner(engine, feed, "predict", micro_batch_size, resolve_seed(seed))
+        callbacks = events.callback_list(
+            model, callbacks, "predict", verbose, 1, feed.steps_per_epoch
+        )
+        model.stop_predicting = False
+        callbacks.on_predict_begin()
+        runner.run_epoch(0, callbacks)
+        callbacks.on_predict_end()
+        return runner.predictions.result()
+
+
+def _test(
+    model: keras.Model, runner: Runner, callbacks: keras.callbacks.CallbackList, epoch: int
+) -> dict[str, Any]:
+    model.stop_evaluating = False
+    callbacks.on_test_begin()
+    logs = runner.run_epoch(epoch, callbacks)
+    if logs is None:
+        raise ValueError(
+            f"validation_data is used up in epoch {epoch + 1}, since a generator runs only once. "
+            "Pass data that can be read again, such as a tf.data.Dataset or a PyDataset."
+        )
+    callbacks.on_test_end(logs)
+    return logs
+
+
+@contextlib.contextmanager
+def _engine_for(model: keras.Model, mode: Mode) -> Iterator[tuple[Engine, contextlib.ExitStack]]:
+    check_model(model, mode)
+    caller = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+    with internals.outside_strategy(), contextlib.ExitStack() as cleanup:
+        check_scope(model, mode, caller)
+        yield Engine.of(model), cleanup

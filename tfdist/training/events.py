@@ -1,0 +1,64 @@
+"""Keras callbacks, and which of them need to see every step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from tfdist import internals
+from tfdist.arguments import one_of
+from tfdist.training.survey import Mode
+
+_STOCK = keras.callbacks
+
+
+def callback_list(
+    model: keras.Model, callbacks: Any, mode: Mode, verbose: Any, epochs: int, steps: int | None
+) -> keras.callbacks.CallbackList:
+    one_of("verbose", verbose, ("auto", 0, 1, 2))
+    if isinstance(callbacks, _STOCK.CallbackList):
+        return callbacks
+    return _STOCK.CallbackList(
+        listed(callbacks),
+        add_history=mode == "train",
+        add_progbar=verbose != 0,
+        model=model,
+        verbose=verbose,
+        epochs=epochs,
+        steps=steps,
+    )
+
+
+def listed(callbacks: Any) -> list[keras.callbacks.Callback]:
+    flat = [] if callbacks is None else keras.tree.flatten(callbacks)
+    for callback in flat:
+        if not isinstance(callback, _STOCK.Callback):
+            raise TypeError(
+                f"callbacks holds {callback!r}. Pass instances of keras.callbacks.Callback."
+            )
+    return list(flat)
+
+
+def needs_every_step(callback: keras.callbacks.Callback, mode: Mode) -> bool:
+    hooks = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
+    if mode == "train":
+        hooks += ["on_batch_begin", "on_batch_end"]
+
+    def inherits_hooks(base: type) -> bool:
+        return isinstance(callback, base) and all(
+            getattr(getattr(callback, hook), "__func__", None) is getattr(base, hook)
+            for hook in hooks
+        )
+
+    if inherits_hooks(_STOCK.Callback) or inherits_hooks(_STOCK.ProgbarLogger):
+        return False
+    if inherits_hooks(_STOCK.ModelCheckpoint) or inherits_hooks(_STOCK.BackupAndRestore):
+        return bool(callback.save_freq != "epoch")
+    if inherits_hooks(_STOCK.TensorBoard):
+        return internals.watches_batches(callback)
+    return True
+
+
+def shows_progress(callback: keras.callbacks.Callback) -> bool:
+    return isinstance(callback, _STOCK.ProgbarLogger) and callback.verbose == 1

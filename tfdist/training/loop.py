@@ -1,0 +1,172 @@
+"""The compiled loop: many steps of a block for each call from Python."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.data.pipeline import present
+from tfdist.seeds import mix
+from tfdist.strategies.replicas import Replicas
+from tfdist.training.blocks import Block
+from tfdist.training.passes import Tensors
+from tfdist.training.program import Program
+from tfdist.training.step import MicroBatch, Work
+
+_HOST = "CPU:0"
+
+RunSteps = Callable[[int, int, np.ndarray | None], Tensors]
+
+
+class Loop:
+    def __init__(self, program: Program, replicas: Replicas, eager: bool) -> None:
+        self.program = program
+        self._replicas = replicas
+        self._eager = eager
+        self._traces: dict[Any, Any] = {}
+
+    def bind(self, block: Block, seed: int, position: int) -> RunSteps:
+        """Returns `run(first, last, factors)`, for the steps of `block` from `first` to `last`.
+
+        `position` counts the steps before the block. With `seed`, it keys the random layers.
+        """
+        xla = self.program.xla and block.regular
+        fused = xla and self.program.fusable
+        # XLA compiles for each shape, so a loop inside it needs blocks of one length.
+        length = block.capacity if fused else block.steps
+        data = [leaf for micro_batch in block.data for leaf in micro_batch]
+        if length > block.steps:
+            with tf.device(self._replicas.devices[0]):
+                data = [_padded(leaf, length) for leaf in data]
+        words = mix(seed, position + np.arange(length)[:, None], np.arange(2)) >> np.uint64(33)
+        with tf.device(_HOST):
+            constant = [tf.constant(words.astype(np.int64)), tf.constant(block.bounds), *data]
+        function = self._function(block, data, xla, fused)
+
+        def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
+            padded = np.ones((length, 2), np.float32)
+            if factors is not None:
+                padded[first:last] = factors
+            with tf.device(_HOST):
+                varying = [tf.constant(first), tf.constant(last), tf.constant(padded)]
+            with tf.device(self._replicas.devices[0] if fused else None):
+                outputs: Tensors = function(*varying, *constant)
+            return outputs
+
+        return run
+
+    def _function(self, block: Block, data: Tensors, xla: bool, fused: bool) -> Any:
+        count = len(block.bounds) - 1
+        loop = functools.partial(self._loop, count, xla, fused)
+        if self._eager:
+            return loop
+        specs = present(block.element_spec) * len(block.data)
+        signature = tuple(
+            tf.TensorSpec(leaf.shape[1:] if self.program.fixed_rows else spec.shape, leaf.dtype)
+            for leaf, spec in zip(data, specs, strict=True)
+        )
+        key = count, xla, signature
+        if key not in self._traces:
+            function = tf.function(loop, autograph=False, jit_compile=fused)
+            self._traces[key] = function.get_concrete_function(
+                tf.TensorSpec([], tf.int32),
+                tf.TensorSpec([], tf.int32),
+                tf.TensorSpec([None, 2], tf.float32),
+                tf.TensorSpec([None, 2], tf.int64),
+                tf.TensorSpec([count + 1], tf.int32),
+                *(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in signature),
+            )
+        trace = self._traces[key]
+        return lambda *tensors: internals.call_with_captures(trace, tensors, trace.captured_inputs)
+
+    def _loop(
+        self,
+        count: int,
+        xla: bool,
+        fused: bool,
+        first: tf.Tensor,
+        last: tf.Tensor,
+        factors: tf.Tensor,
+        keys: tf.Tensor,
+        bounds: tf.Tensor,
+        *leaves: tf.Tensor,
+    ) -> Tensors:
+        replicas = self._replicas
+        devices = replicas.devices
+        owners = replicas.owners(count)
+        width = len(leaves) // max(len(owners), 1)
+
+        # Whatever does not change from step to step goes to its device once, before the loop.
+        stacked = []
+        for slot, (index, replica) in enumerate(owners.items()):
+            with tf.device(_HOST):
+                rows = bounds[index : index + 2]
+                share = tf.cast((rows[1] - rows[0]) / bounds[-1], tf.float32)
+                own_keys = keys + [index + 1, 0]
+            device = devices[replica]
+            data = [_on(device, leaf) for leaf in leaves[slot * width : (slot + 1) * width]]
+            stacked.append(
+                MicroBatch(index, replica, data, _on(device, own_keys), _on(device, share), rows)
+            )
+        all_factors = [_on(device, factors) for device in devices]
+
+        def body(step: tf.Tensor, collected: list[tf.TensorArray]) -> Any:
+            with tf.device(_HOST):
+                begin = step[None]
+                end = begin + 1
+
+            def pick(device: str, tensor: tf.Tensor) -> tf.Tensor:
+                with tf.device(_HOST if tensor.dtype == tf.string else device):
+                    if fused:
+                        return tf.gather(tensor, step)  # XLA would compile a slice for each step.
+                    return tf.strided_slice(tensor, begin, end, shrink_axis_mask=1)
+
+            micro_batches = [
+                dataclasses.replace(
+                    m,
+                    data=[pick(devices[m.replica], leaf) for leaf in m.data],
+                    key=pick(devices[m.replica], m.key),
+                )
+                for m in stacked
+            ]
+            work = Work(replicas, micro_batches, count, pick(_HOST, keys))
+            outputs = self.program.step(work, list(map(pick, devices, all_factors)), xla)
+            with tf.device(_HOST):
+                collected = [
+                    (array or _array(output.dtype, last - first)).write(step - first, output)
+                    for array, output in itertools.zip_longest(collected, outputs)
+                ]
+                return step + 1, collected
+
+        with tf.device(_HOST):
+            collected = [_array(dtype, last - first) for dtype in self.program.output_dtypes]
+        if self._eager:
+            for step in tf.range(first, last):
+                _, collected = body(step, collected)
+        else:
+            _, collected = tf.while_loop(
+                lambda step, _: step < last, body, (_on(_HOST, first), collected)
+            )
+        with tf.device(_HOST):
+            return [array.concat() for array in collected]
+
+
+def _array(dtype: tf.DType, size: tf.Tensor) -> tf.TensorArray:
+    return tf.TensorArray(dtype, size, infer_shape=False)
+
+
+def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
+    with tf.device(_HOST if tensor.dtype == tf.string else device):
+        return tf.identity(tensor)
+
+
+def _padded(leaf: tf.Tensor, length: int) -> tf.Tensor:
+    filler = tf.zeros([length - leaf.shape[0], *leaf.shape[1:]], leaf.dtype)
+    return tf.concat([leaf, filler], axis=0)

@@ -1,0 +1,100 @@
+"""A micro-batch's part of the loss, weighted so that the parts add up to the whole batch's."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.data.pipeline import present
+from tfdist.training.row_wise import overrides
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any
+    sample_weight: Any
+
+
+def denominators(model: keras.Model, batch: Batch, y_pred: Any) -> list[tf.Tensor | None]:
+    """What each compiled loss divides by on these rows, or None where rows alone decide that."""
+    terms = internals.loss_terms(model, batch.y, y_pred, batch.sample_weight)
+    return [_denominator(term) for term in terms]
+
+
+def _denominator(term: internals.LossTerm) -> tf.Tensor | None:
+    loss = term.loss
+    if loss.reduction == "sum":
+        return None
+    values = loss.call(*(tf.cast(each, loss.dtype) for each in (term.y_true, term.y_pred)))
+    masks = present([getattr(each, internals.MASK, None) for each in (term.y_pred, values)])
+    weights = [tf.cast(mask, tf.float32) for mask in masks]
+    if loss.reduction == "mean_with_sample_weight" and term.sample_weight is not None:
+        weights.append(tf.cast(term.sample_weight, tf.float32))
+    if not weights:
+        return None
+    rank = max(weight.shape.rank for weight in weights)
+    product = tf.constant(1.0)
+    for weight in weights:
+        product *= weight if weight.shape.rank == rank else weight[..., None]
+    return tf.reduce_sum(product)
+
+
+def tracked_loss(
+    model: keras.Model,
+    batch: Batch,
+    y_pred: Any,
+    training: bool,
+    share: tf.Tensor | float = 1.0,
+    batch_denominators: tf.Tensor | None = None,
+) -> tf.Tensor:
+    """Returns this part of the batch's loss, and adds it to the model's running losses.
+
+    Args:
+        share: The fraction of the batch's rows that are here.
+        batch_denominators: The sum of `denominators` over the batch, if any is not None.
+    """
+    rows = tf.shape(present((batch.x, y_pred))[0])[0]
+
+    def track(tracker: keras.metrics.Mean | None, part: tf.Tensor) -> None:
+        if tracker is not None:
+            tracker.update_state(part / tf.cast(share, part.dtype), sample_weight=rows)
+
+    if overrides(model, "compute_loss"):
+        total = internals.compute_loss(
+            model, batch.x, batch.y, y_pred, batch.sample_weight, training
+        )
+        total = tf.convert_to_tensor(total)
+    else:
+        floatx = keras.config.floatx()
+        parts = []
+        terms = internals.loss_terms(model, batch.y, y_pred, batch.sample_weight)
+        for index, term in enumerate(terms):
+            fraction = 1.0 if term.loss.reduction == "sum" else share
+            if batch_denominators is not None and (own := _denominator(term)) is not None:
+                fraction = tf.math.divide_no_nan(own, batch_denominators[index])
+            value = term.loss(term.y_true, term.y_pred, term.sample_weight)
+            part = tf.cast(value, floatx) * tf.cast(fraction, floatx)
+            track(term.tracker, part)
+            parts.append(part if term.weight is None else part * tf.cast(term.weight, floatx))
+        parts += [_weighted(extra, share) for extra in model.losses]
+        total = sum(parts[1:], parts[0])
+    track(internals.loss_tracker(model), total)
+    return total
+
+
+def added_losses(model: keras.Model, share: tf.Tensor) -> list[tf.Tensor]:
+    """This part of each term that the last call passed to `add_loss`."""
+    terms = model.losses  # Regularisers come last.
+    regularised = sum(weight.regularizer is not None for weight in model.trainable_weights)
+    return [_weighted(term, share) for term in terms[: len(terms) - regularised]]
+
+
+def _weighted(extra: tf.Tensor, share: tf.Tensor | float) -> tf.Tensor:
+    extra = tf.cast(extra, keras.config.floatx())
+    if extra.shape.rank and extra.shape[0] is None:
+        return tf.reduce_sum(extra)  # It has a value for each row, and Keras adds those up.
+    # A regulariser is the same in every part, and any other term is taken as a mean over rows.
+    return tf.reduce_sum(extra) * tf.cast(share, extra.dtype)

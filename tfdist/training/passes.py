@@ -1,0 +1,175 @@
+"""The model's work on one micro-batch, and on the gathered outputs of a whole batch.
+
+Each method runs on one replica and knows nothing of the others.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.data.pipeline import present
+from tfdist.training import losses
+from tfdist.training.blocks import from_transit
+from tfdist.training.contribution import Contribution, Layout, weighted_change
+from tfdist.training.outputs import OutputCarrier
+from tfdist.training.row_wise import overrides
+from tfdist.training.survey import Mode, Survey
+from tfdist.training.variables import ReplicaScope, ReplicaVariables
+
+Tensors = list[tf.Tensor]
+
+
+class IndivisibleBatchError(Exception):
+    """The model turned out to need each batch in one piece."""
+
+
+class Passes:
+    layout: Layout  # Known once `main` has run.
+
+    def __init__(
+        self,
+        model: keras.Model,
+        variables: ReplicaVariables,
+        mode: Mode,
+        element_spec: Any,
+        survey: Survey,
+        divided: bool,
+    ) -> None:
+        """`divided` says whether a batch may come as several micro-batches."""
+        self._model, self._variables, self._spec = model, variables, element_spec
+        self.mode = mode
+        self.local_loss = not divided or survey.row_wise_loss
+        self.local_metrics = not divided or (self.local_loss and survey.row_wise_metrics)
+        self.carrier = OutputCarrier()
+        self.loss_count = len(internals.compiled_losses(model))
+        self._training = mode == "train"
+        self._weights = model.trainable_weights if self._training else []
+        self._alone = not divided and variables.replicas.count == 1
+        self._judge_spec = element_spec
+        if not overrides(model, "compute_loss") and not overrides(model, "compute_metrics"):
+            self._judge_spec = (None, *keras.utils.unpack_x_y_sample_weight(element_spec)[1:])
+        self._judged_weights: list[int] = []
+
+    def main(
+        self, replica: int, key: tf.Tensor, share: tf.Tensor, data: Tensors, given: Tensors
+    ) -> tuple[Contribution, Tensors]:
+        """Returns the micro-batch's contribution, and the outputs that are needed afterwards.
+
+        `given` holds the batch's denominators for a local loss, if it has any. For another loss it
+        holds the gradient with respect to each result of `forward`.
+        """
+        model, batch = self._model, as_batch(self._spec, data)
+        with ReplicaScope(self._variables, replica, key) as scope:
+            sources = [weight.value for weight in self._weights]
+            gradients = []
+            if self.mode == "predict":
+                outputs = self.carrier.take_apart(model.predict_step((batch.x,)), False)
+            else:
+                with tf.GradientTape(watch_accessed_variables=False) as tape:
+                    tape.watch(sources)
+                    y_pred = internals.call_model(model, batch.x, self._training)
+                    if self.local_loss:
+                        loss = losses.tracked_loss(
+                            model, batch, y_pred, self._training, share, *given
+                        )
+                        targets, cotangents = [self._scaled(loss)], None
+                        outputs = [] if self.local_metrics else self._outputs(y_pred, share)
+                    else:
+                        outputs = self._outputs(y_pred, share)
+                        targets, cotangents = _floats(outputs), given
+                if sources:
+                    gradients = tape.gradient(targets, sources, output_gradients=cotangents)
+                if self.local_metrics:
+                    model.compute_metrics(batch.x, batch.y, y_pred, batch.sample_weight)
+                elif self._training and not self.local_loss:
+                    outputs = []
+
+            # Every micro-batch must start from the same state, so its writes wait for the update.
+            state = [] if self._alone else scope.written()
+            changes = [weighted_change(each, *scope.rewind(each), share) for each in state]
+        if not hasattr(self, "layout"):
+            self.layout = Layout(
+                self._weights,
+                gradients,
+                state,
+                not self._alone,
+                self._judged_weights,
+                data[0].shape[0] is not None,
+            )
+        return self.layout.pack(gradients, changes), outputs
+
+    def denominators(self, replica: int, key: tf.Tensor, data: Tensors) -> tf.Tensor:
+        batch = as_batch(self._spec, data)
+        with ReplicaScope(self._variables, replica, key) as scope:
+            y_pred = internals.call_model(self._model, batch.x, self._training)
+            found = losses.denominators(self._model, batch, y_pred)
+            scope.rewind_all()
+        return tf.stack([0.0 if each is None else each for each in found])
+
+    def forward(self, replica: int, key: tf.Tensor, share: tf.Tensor, data: Tensors) -> Tensors:
+        """The outputs that `main` will compute again, without their effects."""
+        with ReplicaScope(self._variables, replica, key) as scope:
+            y_pred = internals.call_model(self._model, as_batch(self._spec, data).x, self._training)
+            outputs = self._outputs(y_pred, share)
+            scope.rewind_all()
+        return outputs
+
+    def needed_by_judge(self, data: Tensors) -> Tensors:
+        return data[len(data) - len(present(self._judge_spec)) :]
+
+    def judge(
+        self, replica: int, key: tf.Tensor, data: Tensors, outputs: Tensors
+    ) -> tuple[Tensors, list[tf.Tensor | None]]:
+        """Computes on the whole batch what micro-batches cannot.
+
+        Returns the loss's gradients with respect to the outputs, and directly to the weights.
+        """
+        model = self._model
+        batch = as_batch(self._judge_spec, data)
+        differentiate = self._training and not self.local_loss
+        with ReplicaScope(self._variables, replica, key) as scope:
+            sources = (
+                [*_floats(outputs), *(w.value for w in self._weights)] if differentiate else []
+            )
+            y_pred = self.carrier.put_together(outputs[:-1])
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(sources)
+                if not self.local_loss:
+                    model.add_loss(tf.unstack(tf.reduce_sum(outputs[-1], axis=0)))
+                    loss = self._scaled(losses.tracked_loss(model, batch, y_pred, self._training))
+            model.compute_metrics(batch.x, batch.y, y_pred, batch.sample_weight)
+            if scope.written():
+                raise IndivisibleBatchError("its loss or its metrics change the model's state")
+            if not differentiate:
+                return [], []
+            gradients = tape.gradient(loss, sources)
+        count = len(_floats(outputs))
+        direct = [None if g is None else tf.convert_to_tensor(g) for g in gradients[count:]]
+        self._judged_weights = [index for index, g in enumerate(direct) if g is not None]
+        cotangents = [
+            tf.zeros_like(source) if gradient is None else tf.convert_to_tensor(gradient)
+            for gradient, source in zip(gradients[:count], sources, strict=False)
+        ]
+        return cotangents, direct
+
+    def _outputs(self, y_pred: Any, share: tf.Tensor) -> Tensors:
+        """The predictions, followed by one row that holds the `add_loss` terms."""
+        added = tf.convert_to_tensor(
+            [losses.added_losses(self._model, share)], keras.config.floatx()
+        )
+        return [*self.carrier.take_apart(y_pred), added]
+
+    def _scaled(self, loss: tf.Tensor) -> tf.Tensor:
+        return self._model.optimizer.scale_loss(loss) if self._training else loss
+
+
+def as_batch(element_spec: Any, data: Tensors) -> losses.Batch:
+    return losses.Batch(*keras.utils.unpack_x_y_sample_weight(from_transit(element_spec, data)))
+
+
+def _floats(tensors: Tensors) -> Tensors:
+    return [tensor for tensor in tensors if tensor.dtype.is_floating]

@@ -1,0 +1,154 @@
+"""A model's step, traced once and ready for a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.log import log
+from tfdist.training.adjustment import Adjustment
+from tfdist.training.blocks import from_transit
+from tfdist.training.compiler import Compiler
+from tfdist.training.contribution import Contribution
+from tfdist.training.passes import IndivisibleBatchError, Passes, Tensors
+from tfdist.training.step import MicroBatch, Step, Work
+from tfdist.training.survey import Mode, survey
+from tfdist.training.update import Update
+from tfdist.training.variables import ReplicaVariables
+
+
+class Program:
+    """Finds the fastest way that is exact for one model in one mode.
+
+    Attributes:
+        whole_batches: Whether each batch must be one micro-batch.
+        fixed_rows: Whether the model must be traced anew for each number of rows.
+        xla: Whether the passes use XLA, wherever shapes are regular.
+        fusable: Whether XLA can take the whole loop.
+        output_dtypes: Those of the tensors that `step` returns.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        variables: ReplicaVariables,
+        mode: Mode,
+        element_spec: Any,
+        sample: Tensors,
+        divided: bool,
+        adjustment: Adjustment,
+    ) -> None:
+        self._model, self._variables, self._mode = model, variables, mode
+        self._spec, self._sample = element_spec, sample
+        self._survey = survey(model, mode, from_transit(element_spec, sample))
+        self.fixed_rows = False
+        self.output_dtypes: list[tf.DType] = []
+
+        reason = self._survey.indivisible_because if divided else None
+        try:
+            trial = self._trace(divided and not reason)
+        except IndivisibleBatchError as error:
+            reason = str(error)
+            trial = self._trace(divided=False)
+        self.whole_batches = reason is not None
+        if reason:
+            log.warning("Each batch runs whole on one device, because %s.", reason)
+        elif mode == "train" and not self.passes.local_loss:
+            log.info("The loss may couple rows, so each step runs the forward pass twice.")
+
+        self.xla = (
+            trial is not None
+            and _allows_xla(model, variables.replicas.on_cpu)
+            and self._compiler.suits_xla("The model", trial, *_specs(sample, rows_known=True))
+        )
+        self._updater = Compiler(variables, model.run_eagerly)
+        self._update = self._updater.function(
+            Update(model, variables, self.passes, adjustment).update
+        )
+        self._updater.xla = trial is not None and self._update_suits_xla()
+        alone = not divided and variables.replicas.count == 1
+        updates_in_xla = mode == "test" or self._updater.xla
+        self.fusable = alone and self.xla and updates_in_xla and mode != "predict"
+
+    def step(self, work: Work, factors: Sequence[tf.Tensor], xla: bool) -> Tensors:
+        """Runs one step, and returns the batch's predictions if they are asked for."""
+        self._compiler.xla = xla
+        totals, outputs = self._step(work)
+        if self.passes.layout.weights or self.passes.layout.state:
+            for replica, total in enumerate(totals):
+                self._update(replica, total, factors[replica])
+        return outputs
+
+    def structured(self, outputs: list[Any]) -> Any:
+        """What `step` returns, in the structure of the model's outputs."""
+        return self.passes.carrier.put_together(outputs)
+
+    def _trace(self, divided: bool) -> Any:
+        try:
+            return self._trace_trial(divided)
+        except (TypeError, ValueError) as error:
+            if divided and "out of scope" in str(error):
+                reason = "its loss or its metrics use tensors that `call` left on the model"
+                raise IndivisibleBatchError(reason) from error
+            if self.fixed_rows:
+                raise
+        # The survey, which knew the number of rows, succeeded. So the model reads `x.shape[0]`.
+        self.fixed_rows = True
+        return self._trace(divided)
+
+    def _trace_trial(self, divided: bool) -> Any:
+        """Traces every pass, as a step of one micro-batch that is never run."""
+        self._compiler = Compiler(self._variables, self._model.run_eagerly)
+        self.passes = Passes(
+            self._model, self._variables, self._mode, self._spec, self._survey, divided
+        )
+        self._step = Step(self.passes, self._compiler, divided and self._survey.has_denominators)
+        if self._model.run_eagerly:
+            return None
+
+        def trial(*data: tf.Tensor) -> Any:
+            key, rows = tf.zeros([2], tf.int64), tf.stack([0, tf.shape(data[0])[0]])
+            micro_batch = MicroBatch(0, 0, list(data), key, tf.ones([]), rows)
+            return self._step(Work(self._variables.replicas.first_alone(), [micro_batch], 1, key))
+
+        function = _traced(trial, _specs(self._sample, self.fixed_rows))
+        totals, outputs = function.structured_outputs
+        self._total = totals[0]
+        self.output_dtypes = [output.dtype for output in outputs]
+        return function
+
+    def _update_suits_xla(self) -> bool:
+        layout = self.passes.layout
+        if layout.sparse or not (layout.weights or layout.state):
+            return False
+
+        def trial(factors: tf.Tensor, *dense: tf.Tensor) -> None:
+            self._update(0, Contribution(list(dense), []), factors)
+
+        specs = [tf.TensorSpec([2]), *_specs(self._total.dense, rows_known=True)]
+        return self._updater.suits_xla("The optimizer", _traced(trial, specs), *specs)
+
+
+def _allows_xla(model: keras.Model, on_cpu: bool) -> bool:
+    layers = internals.all_layers(model)
+    if on_cpu and any(isinstance(layer, keras.layers.Embedding) for layer in layers):
+        return False  # A CPU reports an id that is out of range; XLA would quietly clamp it.
+    if internals.op_determinism_enabled():
+        return False
+    if refusing := [layer.name for layer in layers if not layer.supports_jit]:
+        log.info("The model runs without XLA, which layer %r does not support.", refusing[0])
+    return not refusing
+
+
+def _specs(tensors: Tensors, rows_known: bool) -> list[tf.TensorSpec]:
+    return [
+        tf.TensorSpec(t.shape if rows_known else [None, *t.shape[1:]], t.dtype) for t in tensors
+    ]
+
+
+def _traced(function: Any, specs: list[tf.TensorSpec]) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*specs)

@@ -1,0 +1,62 @@
+"""Tells losses and metrics that treat rows apart from those that need the whole batch.
+
+Only Keras's own are trusted. Any other may couple rows in a way that no test input would reveal.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdist import internals
+
+_ROW_WISE_FUNCTIONS = frozenset(
+    """
+    accuracy binary_accuracy binary_crossentropy binary_focal_crossentropy categorical_accuracy
+    categorical_crossentropy categorical_focal_crossentropy categorical_generalized_cross_entropy
+    categorical_hinge concordance_correlation cosine_similarity ctc dice hinge huber kl_divergence
+    log_cosh mean_absolute_error mean_absolute_percentage_error mean_squared_error
+    mean_squared_logarithmic_error pearson_correlation poisson sparse_categorical_accuracy
+    sparse_categorical_crossentropy sparse_top_k_categorical_accuracy squared_hinge
+    top_k_categorical_accuracy tversky
+    """.split()  # noqa: SIM905
+)
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def loss_is_row_wise(model: keras.Model, lowest_rank: int) -> bool:
+    return not overrides(model, "compute_loss") and all(
+        loss.reduction not in (None, "none") and _is_row_wise(loss, lowest_rank)
+        for loss in internals.compiled_losses(model)
+    )
+
+
+def metrics_are_row_wise(model: keras.Model, lowest_rank: int) -> bool:
+    return not overrides(model, "compute_metrics") and all(
+        _is_row_wise(metric, lowest_rank) for metric in internals.compiled_metrics(model)
+    )
+
+
+def _is_row_wise(measure: keras.Loss | keras.Metric, lowest_rank: int) -> bool:
+    # Keras reduces over the last axis, and in an output of rank one that axis is the batch.
+    if lowest_rank < 2 or not _from_keras(type(measure)):
+        return False
+    function, options = internals.wrapped_function(measure)
+    if function is None:
+        return isinstance(measure, keras.Metric)  # Counts and sums, such as AUC's.
+    axis = options.get("axis", -1)
+    return (
+        _from_keras(function)
+        and getattr(function, "__name__", None) in _ROW_WISE_FUNCTIONS
+        and axis is not None
+        and all(each > 0 or -lowest_rank < each < 0 for each in np.atleast_1d(axis))
+    )
+
+
+def _from_keras(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("keras.")

@@ -1,0 +1,43 @@
+"""Applies a step's summed contribution on one replica, with Keras's own optimizer."""
+
+from __future__ import annotations
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.data.pipeline import present
+from tfdist.training.adjustment import Adjustment
+from tfdist.training.contribution import Contribution, apply_change
+from tfdist.training.passes import Passes
+from tfdist.training.variables import ReplicaScope, ReplicaVariables
+
+
+class Update:
+    def __init__(
+        self,
+        model: keras.Model,
+        variables: ReplicaVariables,
+        passes: Passes,
+        adjustment: Adjustment,
+    ) -> None:
+        self._model, self._variables = model, variables
+        self._passes, self._adjustment = passes, adjustment
+
+    def update(self, replica: int, total: Contribution, factors: tf.Tensor) -> None:
+        """`factors` multiply the learning rate, and SGD's velocity."""
+        layout = self._passes.layout
+        with ReplicaScope(self._variables, replica):
+            gradients, changes = layout.unpack(total)
+            for variable, change in zip(layout.state, changes, strict=True):
+                apply_change(variable, change)
+            if not gradients:
+                return
+            optimizer = self._model.optimizer
+            if self._adjustment.corrects_velocity:
+                for velocity in present(getattr(optimizer, "inner_optimizer", optimizer).momentums):
+                    velocity.assign(velocity * tf.cast(factors[1], velocity.dtype))
+            local = internals.local_optimizer(
+                optimizer, factors[0], dict(self._adjustment.settings)
+            )
+            local.apply_gradients(zip(gradients, layout.weights, strict=True))
