@@ -33,7 +33,7 @@ class Workload:
         y = random.integers(CLASSES, size=(rows, *labelled), dtype=np.int32)
         patterns = random.standard_normal((CLASSES, *self.input_shape[len(labelled) :]), np.float32)
         x = random.standard_normal((rows, *self.input_shape), np.float32)
-        x += (patterns * np.float32(2.5 / np.sqrt(patterns[0].size)))[y]
+        x += (patterns * np.float32(4 / np.sqrt(patterns[0].size)))[y]
         return x, y
 
 

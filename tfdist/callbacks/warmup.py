@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfdist import scaling
 from tfdist.arguments import one_of, optional_whole_number, whole_number
@@ -95,7 +96,7 @@ class Warmup(keras.callbacks.Callback):
 
         before = _settings(optimizer)
         after = {} if self.rule == "none" else scaling.scaled_settings(before, rule, kappa)
-        rate = float(optimizer.learning_rate)
+        rate = self._rate()
         changes = [
             f"learning_rate {rate * self._start:.4g} -> {rate * self._end:.4g} over {self._length} steps"
         ]
@@ -127,7 +128,7 @@ class Warmup(keras.callbacks.Callback):
 
     def add_to_logs(self, logs: dict[str, Any]) -> None:
         factor = self._factors(np.array([self._step - 1]))[0]
-        logs["learning_rate"] = float(self._optimizer.learning_rate) * float(factor)
+        logs["learning_rate"] = self._rate() * float(factor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last_optimizer": None}
@@ -135,6 +136,9 @@ class Warmup(keras.callbacks.Callback):
     @property
     def _optimizer(self) -> Any:
         return getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+
+    def _rate(self) -> float:
+        return float(tf.convert_to_tensor(self._optimizer.learning_rate))
 
     def _factors(self, steps: np.ndarray) -> np.ndarray:
         return scaling.ramp(steps, self._length, self._start, self._end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -37,6 +38,9 @@ class Replicas:
         """Gives every replica the sum of all replicas' values."""
         if self.count == 1:
             return list(values)
+        if self._plain_sum and self.count == 2 and (not self.on_cpu or values[0].shape.num_elements() <= 4096):
+            # A swap takes as many copies as going through one device, and half the waiting.
+            return [_on(device, tf.add_n, list(values)) for device in self.devices]
         if self._plain_sum:
             # Parts of one chip gain nothing from a collective, and TensorFlow's break there.
             with tf.device(self.devices[0]):
@@ -50,3 +54,8 @@ class Replicas:
         """Joins the micro-batches' tensors along their first axis, on the first device."""
         with tf.device(self.devices[0]):
             return tf.concat(list(parts), axis=0)
+
+
+def _on(device: str, operation: Any, *arguments: Any) -> tf.Tensor:
+    with tf.device(device):
+        return operation(*arguments)

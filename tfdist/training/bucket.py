@@ -1,4 +1,4 @@
-"""Packs many tensors into one flat tensor for each dtype, so that one all-reduce moves them all."""
+"""Packs many tensors into few flat ones, so that one all-reduce moves them all."""
 
 from __future__ import annotations
 
@@ -8,38 +8,35 @@ import tensorflow as tf
 
 
 class Bucket:
-    def __init__(self, specs: Sequence[tf.TensorSpec], flatten: bool = True) -> None:
-        """Without `flatten`, tensors pass through as they are, for a step that sums nothing."""
+    def __init__(self, specs: Sequence[tf.TensorSpec], largest_packed: float) -> None:
+        """A tensor with more elements than `largest_packed` stays as it is."""
         self.specs = list(specs)
-        self._flatten = flatten
-        self._members: dict[tf.DType, list[int]] = {}
+        groups: dict[object, list[int]] = {}
         for index, spec in enumerate(self.specs):
-            self._members.setdefault(spec.dtype, []).append(index)
+            small = spec.shape.num_elements() <= largest_packed
+            groups.setdefault(spec.dtype.name if small else index, []).append(index)
+        self._groups = list(groups.values())
 
     def pack(self, tensors: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
         """None stands for zeros."""
         filled = [
-            tf.zeros(spec.shape, spec.dtype) if tensor is None else tensor
+            tf.zeros(spec.shape, spec.dtype) if tensor is None else tf.ensure_shape(tensor, spec.shape)
             for tensor, spec in zip(tensors, self.specs, strict=True)
         ]
-        if not self._flatten:
-            return filled
         return [
-            tf.concat([tf.reshape(filled[index], [-1]) for index in members], axis=0)
-            for members in self._members.values()
+            tf.concat([tf.reshape(filled[index], [-1]) for index in group], axis=0)
+            if len(group) > 1
+            else filled[group[0]]
+            for group in self._groups
         ]
 
     def zeros(self) -> list[tf.Tensor]:
-        return [tf.zeros([sum(self._sizes(dtype))], dtype) for dtype in self._members]
+        return self.pack([None] * len(self.specs))
 
     def unpack(self, packed: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        if not self._flatten:
-            return list(packed)
         tensors = {}
-        for (dtype, members), flat in zip(self._members.items(), packed, strict=True):
-            for index, piece in zip(members, tf.split(flat, self._sizes(dtype)), strict=True):
-                tensors[index] = tf.reshape(piece, self.specs[index].shape)
+        for group, flat in zip(self._groups, packed, strict=True):
+            shapes = [self.specs[index].shape for index in group]
+            pieces = tf.split(flat, [s.num_elements() for s in shapes]) if len(group) > 1 else [flat]
+            tensors.update(zip(group, map(tf.reshape, pieces, shapes), strict=True))
         return [tensors[index] for index in range(len(self.specs))]
-
-    def _sizes(self, dtype: tf.DType) -> list[int]:
-        return [self.specs[index].shape.num_elements() for index in self._members[dtype]]

@@ -26,7 +26,7 @@ class Layout:
         weights: Sequence[keras.Variable],
         gradients: Sequence[Gradient],
         state: Sequence[keras.Variable],
-        flatten: bool,
+        largest_packed: float,
         also_dense: Sequence[int],
         rows_known: bool,
     ) -> None:
@@ -47,7 +47,7 @@ class Layout:
         ]
         specs = [tf.TensorSpec(weights[index].shape, weights[index].dtype) for index in self.dense]
         specs += [tf.TensorSpec(variable.shape, _change_dtype(variable)) for variable in state]
-        self.bucket = Bucket(specs, flatten)
+        self.bucket = Bucket(specs, largest_packed)
 
     def pack(
         self, gradients: Sequence[Gradient], changes: Sequence[tf.Tensor | None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ from tfdist.training.program import Program
 from tfdist.training.step import MicroBatch, Work
 
 _HOST = "CPU:0"
+_UNROLL = 8
+_LIGHT_STEPS = 64
 
 RunSteps = Callable[[int, int, np.ndarray | None], Tensors]
 
@@ -32,13 +35,17 @@ class Loop:
         self._eager = eager
         self._traces: dict[Any, Any] = {}
 
-    def bind(self, block: Block, seed: int, position: int) -> RunSteps:
+    def bind(self, block: Block, seed: int, position: int, long_epochs: bool) -> RunSteps:
         """Returns `run(first, last, factors)`, for the steps of `block` from `first` to `last`.
 
         `position` counts the steps before the block. With `seed`, it keys the random layers.
         """
         xla = self.program.xla and block.regular
         fused = xla and self.program.fusable
+        fused = fused and os.environ.get("FUSE","1")=="1"
+        # With small batches the loop's own bookkeeping shows. Unrolling takes a while to trace.
+        light = xla and block.capacity >= _LIGHT_STEPS and len(block.data) <= _UNROLL
+        unroll = int(os.environ.get("U",_UNROLL)) if long_epochs and light and not fused else 1
         # XLA compiles for each shape, so a loop inside it needs blocks of one length.
         length = block.capacity if fused else block.steps
         data = [leaf for micro_batch in block.data for leaf in micro_batch]
@@ -48,7 +55,7 @@ class Loop:
         words = mix(seed, position + np.arange(length)[:, None], np.arange(2)) >> np.uint64(33)
         with tf.device(_HOST):
             constant = [tf.constant(words.astype(np.int64)), tf.constant(block.bounds), *data]
-        function = self._function(block, data, xla, fused)
+        function = self._function(block, data, xla, fused, unroll)
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
             padded = np.ones((length, 2), np.float32)
@@ -62,9 +69,9 @@ class Loop:
 
         return run
 
-    def _function(self, block: Block, data: Tensors, xla: bool, fused: bool) -> Any:
+    def _function(self, block: Block, data: Tensors, xla: bool, fused: bool, unroll: int) -> Any:
         count = len(block.bounds) - 1
-        loop = functools.partial(self._loop, count, xla, fused)
+        loop = functools.partial(self._loop, count, xla, fused, unroll)
         if self._eager:
             return loop
         specs = present(block.element_spec) * len(block.data)
@@ -72,7 +79,7 @@ class Loop:
             tf.TensorSpec(leaf.shape[1:] if self.program.fixed_rows else spec.shape, leaf.dtype)
             for leaf, spec in zip(data, specs, strict=True)
         )
-        key = count, xla, signature
+        key = count, xla, unroll, signature
         if key not in self._traces:
             function = tf.function(loop, autograph=False, jit_compile=fused)
             self._traces[key] = function.get_concrete_function(
@@ -91,6 +98,7 @@ class Loop:
         count: int,
         xla: bool,
         fused: bool,
+        unroll: int,
         first: tf.Tensor,
         last: tf.Tensor,
         factors: tf.Tensor,
@@ -151,11 +159,27 @@ class Loop:
             for step in tf.range(first, last):
                 _, collected = body(step, collected)
         else:
-            _, collected = tf.while_loop(
-                lambda step, _: step < last, body, (_on(_HOST, first), collected)
-            )
+            state = _on(_HOST, first), collected
+            for stride in sorted({unroll, 1}, reverse=True):
+                state = _repeat(body, state, last, stride)
+            collected = state[1]
         with tf.device(_HOST):
             return [array.concat() for array in collected]
+
+
+def _repeat(body: Callable[..., Any], state: Any, last: tf.Tensor, stride: int) -> Any:
+    """Runs `body` on `(step, ...)`, `stride` times an iteration, while that many steps remain."""
+
+    def strides(*state: Any) -> Any:
+        for _ in range(stride):
+            state = body(*state)
+        return state
+
+    def room_left(step: tf.Tensor, _: Any) -> tf.Tensor:
+        with tf.device(_HOST):
+            return step + stride <= last
+
+    return tf.while_loop(room_left, strides, state, parallel_iterations=int(os.environ.get("P",2)))
 
 
 def _array(dtype: tf.DType, size: tf.Tensor) -> tf.TensorArray:

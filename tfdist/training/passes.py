@@ -5,6 +5,7 @@ Each method runs on one replica and knows nothing of the others.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import keras
@@ -49,6 +50,8 @@ class Passes:
         self._training = mode == "train"
         self._weights = model.trainable_weights if self._training else []
         self._alone = not divided and variables.replicas.count == 1
+        # On a CPU, XLA fuses a large tensor into a concatenation that takes 40 ns an element.
+        self._largest_packed = -1 if self._alone else 512 if variables.replicas.on_cpu else math.inf
         self._judge_spec = element_spec
         if not overrides(model, "compute_loss") and not overrides(model, "compute_metrics"):
             self._judge_spec = (None, *keras.utils.unpack_x_y_sample_weight(element_spec)[1:])
@@ -96,7 +99,7 @@ class Passes:
                 self._weights,
                 gradients,
                 state,
-                not self._alone,
+                self._largest_packed,
                 self._judged_weights,
                 data[0].shape[0] is not None,
             )

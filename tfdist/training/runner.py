@@ -22,6 +22,7 @@ from tfdist.training.survey import Mode
 
 # Long enough to hide Python, and short enough for a live progress bar and a prompt Ctrl-C.
 _SECONDS_PER_CALL = 0.25
+_LONG_EPOCH = 256
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
@@ -67,10 +68,11 @@ class Runner:
         if self._metrics:
             self._metrics.reset()
 
+        long_epochs = not every_step and (self._feed.steps_per_epoch or 0) >= _LONG_EPOCH
         done = 0
         with contextlib.closing(read_ahead(self._feed.blocks(epoch, self._cut))) as blocks:
             for block in blocks:
-                run = self._loop.bind(block, self._seed, (epoch << 32) + done)
+                run = self._loop.bind(block, self._seed, (epoch << 32) + done, long_epochs)
                 for first, last in self._calls(block, every_step):
                     begin(done)
                     self._engine.variables.refresh_borrowed()
