@@ -6,8 +6,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfdist import callbacks, data
-    from tfdist.strategies import get_strategy, is_chief, mirrored, one_device, virtual_devices
+    from tfdist import callbacks, data, testing
+    from tfdist.strategies import (
+        get_strategy,
+        is_chief,
+        mirrored,
+        multi_worker,
+        one_device,
+        virtual_devices,
+    )
     from tfdist.training import evaluate, fit, predict
 
 __version__ = "0.1.0"
@@ -19,12 +26,14 @@ __all__ = [
     "get_strategy",
     "is_chief",
     "mirrored",
+    "multi_worker",
     "one_device",
     "predict",
+    "testing",
     "virtual_devices",
 ]
 
-_SUBPACKAGES = ("callbacks", "data")
+_SUBPACKAGES = ("callbacks", "data", "testing")
 _ENTRY_POINTS = ("evaluate", "fit", "predict")
 
 

@@ -11,6 +11,8 @@ import keras
 import tensorflow as tf
 from keras.src import backend
 from keras.src.trainers import data_adapters
+from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
 
@@ -25,6 +27,52 @@ def outside_strategy() -> Iterator[None]:
             yield
     finally:
         graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
+def devices_are_set_up() -> bool:
+    return context.context()._context_handle is not None
+
+
+def multi_worker_strategy(resolver: Any, options: Any, devices: Sequence[str]) -> Any:
+    """A `MultiWorkerMirroredStrategy` on `devices`. By itself it would use only one CPU device."""
+
+    class Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):
+        def _initialize_local_devices(self, _: Any, worker_device: str) -> Any:
+            kind = tf.DeviceSpec.from_string(devices[0]).device_type
+            return tuple(worker_device + device for device in devices), kind
+
+    strategy = object.__new__(tf.distribute.MultiWorkerMirroredStrategy)
+    tf.distribute.Strategy.__init__(strategy, Extended(strategy, resolver, options))
+    return strategy
+
+
+def place_in_cluster(strategy: tf.distribute.Strategy) -> tuple[int, int]:
+    """This worker's rank, and the number of workers."""
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return 0, 1
+    return strategy.extended._id_in_cluster, strategy.extended._num_workers
+
+
+def post(key: str, value: str) -> None:
+    """Writes to the store that TensorFlow's coordination service keeps on the chief."""
+    context.context().set_config_key_value(key, value)
+
+
+def fetch(key: str, milliseconds: int) -> str | None:
+    try:
+        return str(context.context().get_config_key_value(key, milliseconds))
+    except tf.errors.DeadlineExceededError:
+        return None
+
+
+def is_sharded(dataset: tf.data.Dataset) -> bool:
+    return type(dataset).__name__ == "_ShardDataset" or any(map(is_sharded, dataset._inputs()))
+
+
+def global_seed() -> int | None:
+    """What `keras.utils.set_random_seed` was last given, if anything."""
+    seed = context.global_seed()
+    return None if seed is None else abs(int(seed))
 
 
 def call_with_captures(

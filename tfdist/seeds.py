@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from tfdist.arguments import whole_number
 
+# Orders the pipelines of a program that sets no seed at all. A cluster takes the chief's.
+process_seed = random.SystemRandom().getrandbits(63)
+
 
 def resolve_seed(seed: int | None) -> int:
     """Returns `seed`, or a draw from the generator that `keras.utils.set_random_seed` sets."""

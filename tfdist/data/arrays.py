@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 from tfdist.data.permutation import Indices
 from tfdist.data.pipeline import Pipeline, present
 
+_ALIGNMENT = 64
+
 
 def from_arrays(
     arrays: Any,
@@ -37,8 +39,6 @@ def from_arrays(
 
 
 class ArraySource:
-    in_memory = True
-
     def __init__(self, arrays: Any) -> None:
         self.arrays = arrays
         self._leaves = present(arrays)
@@ -52,19 +52,34 @@ class ArraySource:
 
     def read(self, rows: Indices) -> list[np.ndarray]:
         return [
-            # `take` is faster, but first copies all of an array that is not contiguous.
-            (leaf.take(rows, 0) if leaf.flags.c_contiguous else leaf[rows]).astype(
-                dtype, copy=False
-            )
-            for leaf, dtype in zip(self._leaves, self._dtypes, strict=True)
+            _take(leaf, rows, dtype) for leaf, dtype in zip(self._leaves, self._dtypes, strict=True)
         ]
+
+    def read_all(self) -> list[np.ndarray]:
+        return list(map(np.asarray, self._leaves, self._dtypes))
+
+
+def _take(array: np.ndarray, rows: Indices, dtype: np.dtype) -> np.ndarray:
+    # `take` is faster than indexing, but first copies all of an array that is not contiguous.
+    if array.dtype != dtype or dtype.hasobject or not array.flags.c_contiguous:
+        return array[rows].astype(dtype, copy=False)
+    # TensorFlow takes over a buffer that is aligned, and copies any other.
+    shape = (*rows.shape, *array.shape[1:])
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return array.take(rows, 0, buffer[start : start + size].view(dtype).reshape(shape), "clip")
 
 
 def delivered_dtype(array: np.ndarray) -> np.dtype:
     """Floats become Keras's `floatx`, as they do in `model.fit`."""
     if array.dtype.kind in "USO":
         return np.dtype(object)
-    return np.dtype(keras.config.floatx()) if array.dtype.kind == "f" else array.dtype
+    return (
+        np.dtype(keras.config.floatx())
+        if array.dtype.kind == "f"
+        else array.dtype.newbyteorder("=")
+    )
 
 
 def batch_spec(arrays: Any) -> Any:

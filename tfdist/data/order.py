@@ -6,6 +6,7 @@ import abc
 import dataclasses
 import functools
 import itertools
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -61,6 +62,10 @@ class Order(abc.ABC):
     def share_size(self, replicas: int) -> int:
         """A micro-batch size that cuts no batch into more than `replicas` pieces."""
 
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The groups, in a few words that differ whenever they do."""
+
 
 class EqualGroups(Order):
     """Groups are runs of one length. Time and memory follow the steps read, not the data."""
@@ -89,6 +94,9 @@ class EqualGroups(Order):
 
     def share_size(self, replicas: int) -> int:
         return -(-self.batch_size // (self.largest_group * replicas)) * self.largest_group
+
+    def describe(self) -> str:
+        return f"runs of {self.largest_group}"
 
 
 class LabelledGroups(Order):
@@ -152,6 +160,10 @@ class LabelledGroups(Order):
             return -(-(self.batch_size // group) // replicas) * group
         # A piece ends up to one group short of its limit.
         return min(-(-self.batch_size // replicas) + group - 1, self.batch_size)
+
+    def describe(self) -> str:
+        checksum = zlib.crc32(self._rows.tobytes() + self._sizes.tobytes())
+        return f"{len(self._sizes)} groups with checksum {checksum:08x}"
 
 
 def make_order(num_rows: int, batch_size: int, groups: int | ArrayLike | None) -> Order:

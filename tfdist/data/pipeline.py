@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from tfdist import internals, seeds
 from tfdist.arguments import whole_number
 from tfdist.data.order import make_order, share_out
 from tfdist.data.permutation import Indices
-from tfdist.seeds import resolve_seed
 
 _BYTES_AT_ONCE = 4 << 20
 
@@ -23,10 +23,16 @@ class Source(Protocol):
     num_rows: int
     element_spec: Any  # A structure of `tf.TensorSpec`, each with a batch axis.
     row_bytes: int
-    in_memory: bool  # Whether reading every row at once is cheap, and always gives the same.
 
     def read(self, rows: Indices) -> list[np.ndarray]:
         """Returns an array for each spec in `element_spec`, whose leading axes are `rows.shape`."""
+
+
+@runtime_checkable
+class InMemory(Protocol):
+    """A source whose rows are all at hand, and never change."""
+
+    def read_all(self) -> list[np.ndarray]: ...
 
 
 def present(structure: Any) -> list[Any]:
@@ -59,8 +65,13 @@ class Pipeline:
         self.source = source
         self.order = make_order(source.num_rows, batch_size, groups)
         self.shuffle = bool(shuffle)
-        self.seed = resolve_seed(seed)
-        self.seed_was_given = seed is not None
+        # Not a draw, which would differ between workers that have drawn other things before.
+        seed = internals.global_seed() if seed is None else seed
+        self._seed = None if seed is None else seeds.resolve_seed(seed)
+
+    @property
+    def seed(self) -> int:
+        return seeds.process_seed if self._seed is None else self._seed
 
     @property
     def batch_size(self) -> int:

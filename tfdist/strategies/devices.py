@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfdist import cuda_driver
 from tfdist.arguments import whole_number
-from tfdist.strategies import cuda_driver
 
 # The rest is for CUDA's own context and libraries.
 _SHARE_OF_GPU_MEMORY = 0.8
@@ -70,11 +71,18 @@ def device_type(name: str) -> str:
 
 
 def are_whole_gpus(devices: Sequence[str]) -> bool:
-    """Whether each device is a GPU of its own, and not a logical part of one."""
-    unsplit = len(_logical_devices("GPU")) == len(tf.config.get_visible_devices("GPU"))
-    return unsplit and all(device_type(device) == "GPU" for device in devices)
+    return have_whole_gpus() and all(device_type(device) == "GPU" for device in devices)
+
+
+def have_whole_gpus() -> bool:
+    """Whether this process has GPUs to itself, none of them split into logical parts."""
+    gpus = tf.config.get_visible_devices("GPU")
+    shared = cuda_driver.SHARED_GPU_VARIABLE in os.environ
+    return bool(gpus) and len(_logical_devices("GPU")) == len(gpus) and not shared
 
 
 def _logical_devices(kind: str) -> list[str]:
-    specs = [tf.DeviceSpec.from_string(d.name) for d in tf.config.list_logical_devices(kind)]
-    return sorted({f"/device:{kind}:{s.device_index}" for s in specs}, key=lambda n: (len(n), n))
+    # Listing them would set them up, after which a cluster can no longer be joined.
+    physical = tf.config.get_visible_devices(kind)
+    count = sum(len(tf.config.get_logical_device_configuration(d) or [d]) for d in physical)
+    return [f"/device:{kind}:{index}" for index in range(count)]

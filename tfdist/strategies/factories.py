@@ -2,34 +2,49 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import sys
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfdist import internals, seeds
 from tfdist.arguments import one_of, whole_number
 from tfdist.log import log
 from tfdist.strategies import unused
+from tfdist.strategies.cluster import find_cluster
 from tfdist.strategies.devices import are_whole_gpus, best_devices, device_type, named_device
+from tfdist.strategies.workers import workers_of
 
 
 def get_strategy(name: str = "auto") -> tf.distribute.Strategy:
     """Returns a strategy for the hardware at hand, and logs what it chose and why.
 
     Args:
-        name: "auto", "one_device" or "mirrored". "auto" takes every GPU, or else every virtual
-            CPU. It raises where GPUs are present but unusable.
+        name: "auto", "one_device", "mirrored" or "multi_worker". "auto" takes the cluster that
+            `TF_CONFIG` describes, or else every GPU, or else every virtual CPU. It raises where
+            GPUs are present but unusable.
     """
-    one_of("name", name, ("auto", "one_device", "mirrored"))
+    factories = {"one_device": one_device, "mirrored": mirrored, "multi_worker": multi_worker}
+    one_of("name", name, ("auto", *factories))
     devices = best_devices()
-    if name == "auto":
-        reason = f"found {len(devices)} {device_type(devices[0])} device(s)"
-        name = "mirrored" if len(devices) > 1 else "one_device"
-    else:
+    kind = device_type(devices[0])
+    if name != "auto":
         reason = f"asked for {name!r}"
-    strategy = mirrored(devices) if name == "mirrored" else one_device(devices[0])
-    used = ", ".join(devices[: strategy.num_replicas_in_sync])
-    log.info("Using %s on %s: %s.", type(strategy).__name__, used, reason)
+    elif cluster := find_cluster():
+        name, reason = "multi_worker", f"TF_CONFIG describes {cluster.size} workers"
+    else:
+        name = "mirrored" if len(devices) > 1 else "one_device"
+        reason = f"found {len(devices)} {kind} device(s)"
+    strategy = factories[name]()
+    log.info(
+        "Using the %s strategy with %d %s replica(s): %s.",
+        name,
+        strategy.num_replicas_in_sync,
+        kind,
+        reason,
+    )
     return strategy
 
 
@@ -53,9 +68,51 @@ def mirrored(devices: int | Sequence[str] | None = None) -> tf.distribute.Mirror
     return unused.offer(tf.distribute.MirroredStrategy(names, cross_device_ops=all_reduce))
 
 
+@functools.cache
+def multi_worker() -> tf.distribute.MultiWorkerMirroredStrategy:
+    """A strategy over every device of every worker in `TF_CONFIG`. It waits for them all.
+
+    The first call must come before any tensor or model is made. Later ones return the same strategy.
+    """
+    cluster = find_cluster()
+    if cluster is None:
+        raise RuntimeError(
+            "multi_worker() found no cluster of several workers in TF_CONFIG. Start the script with "
+            "`tfdist launch --workers N -- python ...`, or let tfdist.get_strategy() choose."
+        )
+    if internals.devices_are_set_up():
+        raise RuntimeError(
+            "multi_worker() came too late: TensorFlow has already set up its devices. "
+            "Get the strategy first, before any tensor, dataset or model is made."
+        )
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster.jobs), task_type=cluster.task_type, task_id=cluster.task_id
+    )
+    devices = best_devices()
+    method = "NCCL" if are_whole_gpus(devices) else "RING"
+    options = tf.distribute.experimental.CommunicationOptions(
+        implementation=tf.distribute.experimental.CommunicationImplementation[method]
+    )
+    strategy = internals.multi_worker_strategy(resolver, options, devices)
+    workers = workers_of(strategy)
+    if not workers.is_chief:
+        log.setLevel(logging.ERROR)
+    counts, seeds_of_workers = zip(
+        *workers.meet("tfdist.multi_worker", [len(devices), seeds.process_seed]), strict=True
+    )
+    if len(set(counts)) > 1:
+        raise RuntimeError(
+            f"The workers have {list(counts)} devices, but each needs equally many. "
+            "Hide the spare GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    seeds.process_seed = seeds_of_workers[0]
+    return unused.offer(strategy)
+
+
 def is_chief() -> bool:
     """True in the one process that should write files."""
-    return True
+    cluster = find_cluster()
+    return cluster is None or cluster.rank == 0
 
 
 def _choose(devices: int | Sequence[str] | None) -> list[str]:

@@ -1,61 +1,142 @@
-"""The replicas of a strategy, and the two ways in which they exchange tensors."""
+"""The replicas of a strategy, and the ways in which they exchange tensors inside a graph."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import tensorflow as tf
 
 from tfdist.strategies.devices import are_whole_gpus, device_type
+from tfdist.strategies.workers import Workers
+
+T = TypeVar("T")
+
+_LARGEST_SWAPPED_ON_CPU = 4096
 
 
 class Replicas:
-    """Lists of per-replica values follow `devices`."""
+    """`devices` are this worker's, and so are all replica numbers and per-replica lists."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, devices: Sequence[str]) -> None:
-        self.strategy = strategy
+    def __init__(
+        self, strategy: tf.distribute.Strategy, devices: Sequence[str], workers: Workers
+    ) -> None:
+        self.strategy, self.workers = strategy, workers
         self.devices = tuple(devices)
-        self.count = len(self.devices)
+        self.count = len(self.devices) * workers.count
         self.on_cpu = device_type(self.devices[0]) == "CPU"
-        self._plain_sum = not are_whole_gpus(self.devices)
+        # Parts of one chip gain nothing from a collective, and TensorFlow's break there.
+        self._plain_sum = workers.count == 1 and not are_whole_gpus(self.devices)
 
     def owners(self, micro_batches: int) -> dict[int, int]:
-        """Maps each micro-batch of a step to the replica that runs it, in order."""
+        """Maps each micro-batch that this worker runs to its replica, in order."""
         spread = max(micro_batches, self.count)
-        return {index: index * self.count // spread for index in range(micro_batches)}
+        first = self.workers.rank * len(self.devices)
+        everyone = {index: index * self.count // spread - first for index in range(micro_batches)}
+        return {index: own for index, own in everyone.items() if 0 <= own < len(self.devices)}
 
     def first_alone(self) -> Replicas:
-        return Replicas(self.strategy, self.devices[:1])
+        return Replicas(self.strategy, self.devices[:1], Workers())
 
-    def total(self, values: Sequence[tf.Tensor | tf.Variable]) -> tf.Tensor:
-        """The sum of all replicas' values, on the first device. For values that are small."""
-        with tf.device(self.devices[0]):
-            return functools.reduce(tf.add, map(tf.convert_to_tensor, values))
+    def run_together(self, function: Callable[[int], T]) -> list[T]:
+        """Calls `function(replica)` under `strategy.run`, where it may all-reduce by itself."""
+        results: dict[int, T] = {}
+        numbers = self._distributed(range(len(self.devices)))
+        self.strategy.run(
+            tf.autograph.experimental.do_not_convert(
+                lambda replica: results.update({replica: function(replica)})
+            ),
+            (numbers,),
+        )
+        return [results[replica] for replica in range(len(self.devices))]
 
-    def all_sum(self, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Gives every replica the sum of all replicas' values."""
+    def all_sum(self, values: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
+        """Takes equally many tensors from each replica, and gives each replica their sums."""
         if self.count == 1:
-            return list(values)
-        if self._plain_sum and self.count == 2 and (not self.on_cpu or values[0].shape.num_elements() <= 4096):
-            # A swap takes as many copies as going through one device, and half the waiting.
-            return [_on(device, tf.add_n, list(values)) for device in self.devices]
+            return [list(values[0])]
+        columns = list(zip(*values, strict=True))
         if self._plain_sum:
-            # Parts of one chip gain nothing from a collective, and TensorFlow's break there.
-            with tf.device(self.devices[0]):
-                return [tf.add_n(list(values))] * self.count
-        supply = iter(values)
-        each = self.strategy.experimental_distribute_values_from_function(lambda _: next(supply))
-        (total,) = self.strategy.extended.batch_reduce_to("SUM", [(each, each)])
-        return list(self.strategy.experimental_local_results(total))
+            sums = [self._add(column) for column in columns]
+        else:
+            sums = [[] for _ in columns]
+            # TensorFlow joins the tensors of one call into one buffer, which has one dtype.
+            for dtype in dict.fromkeys(column[0].dtype for column in columns):
+                chosen = [index for index, column in enumerate(columns) if column[0].dtype == dtype]
+                pairs = [(self._distributed(columns[index]),) * 2 for index in chosen]
+                totals = self.strategy.extended.batch_reduce_to("SUM", pairs)
+                for index, total in zip(chosen, totals, strict=True):
+                    sums[index] = list(self.strategy.experimental_local_results(total))
+        return [[each[replica] for each in sums] for replica in range(len(self.devices))]
 
-    def gather(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Joins the micro-batches' tensors along their first axis, on the first device."""
+    def total(self, values: Sequence[Sequence[tf.Tensor | tf.Variable]]) -> list[tf.Tensor]:
+        """Like `all_sum`, for small tensors of any number type, wanted on the first device only."""
         with tf.device(self.devices[0]):
-            return tf.concat(list(parts), axis=0)
+            columns = zip(*values, strict=True)
+            local = [functools.reduce(tf.add, map(tf.convert_to_tensor, each)) for each in columns]
+        return self._across_workers(local)
+
+    def gather(self, parts: Sequence[tf.Tensor], like: tf.TensorSpec) -> tf.Tensor:
+        """Joins all micro-batches' tensors along their first axis, on each worker's first device.
+
+        `parts` are this worker's, and may be none.
+        """
+        with tf.device(self.devices[0]):
+            own = (
+                tf.concat(list(parts), 0) if parts else tf.zeros([0] * like.shape.rank, like.dtype)
+            )
+            if self.workers.count == 1:
+                return own
+            if like.dtype == tf.string:
+                raise TypeError(
+                    "A custom compute_loss, loss or metric needs strings from the whole batch, which "
+                    "workers cannot exchange. Turn them into ids in the input pipeline."
+                )
+            # Each worker writes its rows into zeros, and the sum is the whole.
+            rank = self.workers.rank
+            place = tf.one_hot(rank, self.workers.count, dtype=tf.int64)[:, None]
+            (shapes,) = self._across_workers([place * tf.shape(own, tf.int64)])
+            row_shape = tf.reduce_max(shapes[:, 1:], axis=0)
+
+            def shape(workers: slice) -> tf.Tensor:
+                return tf.concat([tf.reduce_sum(shapes[workers, :1], axis=0), row_shape], 0)
+
+            pieces = [
+                tf.zeros(shape(slice(rank)), own.dtype),
+                tf.reshape(own, shape(slice(rank, rank + 1))),
+                tf.zeros(shape(slice(rank + 1, None)), own.dtype),
+            ]
+            (whole,) = self._across_workers([tf.concat(pieces, 0)])
+            return tf.ensure_shape(whole, [None, *like.shape[1:]])
+
+    def _across_workers(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        if self.workers.count == 1:
+            return tensors
+        each = []
+        for replica, device in enumerate(self.devices):
+            with tf.device(device):
+                wide = [tf.cast(tensor, _summable(tensor.dtype)) for tensor in tensors]
+                each.append([tf.zeros_like(t) if replica else tf.identity(t) for t in wide])
+        with tf.device(self.devices[0]):
+            return [
+                tf.cast(s, t.dtype) for s, t in zip(self.all_sum(each)[0], tensors, strict=True)
+            ]
+
+    def _add(self, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        # Two replicas can swap: as many copies as going through one device, and half the waiting.
+        small = not self.on_cpu or values[0].shape.num_elements() <= _LARGEST_SWAPPED_ON_CPU
+        sums = []
+        for device in self.devices if self.count == 2 and small else self.devices[:1]:
+            with tf.device(device):
+                sums.append(tf.add_n(list(values)))
+        return sums if len(sums) > 1 else sums * self.count
+
+    def _distributed(self, values: Sequence[object]) -> tf.distribute.DistributedValues:
+        supply = iter(values)
+        return self.strategy.experimental_distribute_values_from_function(lambda _: next(supply))
 
 
-def _on(device: str, operation: Any, *arguments: Any) -> tf.Tensor:
-    with tf.device(device):
-        return operation(*arguments)
+def _summable(dtype: tf.DType) -> tf.DType:
+    if not dtype.is_floating:
+        return tf.int64
+    return tf.float64 if dtype == tf.float64 else tf.float32

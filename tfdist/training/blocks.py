@@ -5,7 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,10 @@ T = TypeVar("T")
 
 MAX_STEPS = 256
 
+# "free": any number of micro-batches. "whole": one. "all or one": one for each replica, or else one
+# in all. "every replica": one for each, which is the whole batch if there are too few rows.
+Division = Literal["free", "whole", "all or one", "every replica"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Block:
@@ -24,8 +28,8 @@ class Block:
 
     steps: int
     capacity: int  # The most steps that a block of this feed and these shapes has.
-    bounds: list[int]  # Where each batch is cut.
-    data: list[list[tf.Tensor]]  # For each micro-batch, its arrays as [step, row, ...].
+    spans: list[tuple[int, int]]  # Where each micro-batch starts and stops, on all workers.
+    data: list[list[tf.Tensor]]  # For each micro-batch here, its arrays as [step, row, ...].
     element_spec: Any
     regular: bool  # Whether so few shapes occur that each can be compiled.
     source_rows: np.ndarray | None = None  # [step, row], where rows may come out of order.
@@ -38,12 +42,14 @@ def steps_per_block(replicas: Replicas, batch_bytes: int) -> int:
 
 
 def place(
-    replicas: Replicas, bounds: Sequence[int], read: Callable[[int, int, int], Sequence[Any]]
+    replicas: Replicas,
+    spans: Sequence[tuple[int, int]],
+    read: Callable[[int, int, int], Sequence[Any]],
 ) -> list[list[tf.Tensor]]:
     """Puts `read(replica, start, stop)` for each micro-batch on its replica."""
     data = []
-    for index, replica in replicas.owners(len(bounds) - 1).items():
-        arrays = read(replica, bounds[index], bounds[index + 1])
+    for index, replica in replicas.owners(len(spans)).items():
+        arrays = read(replica, *spans[index])
         data.append([to_transit(array, replicas.devices[replica]) for array in arrays])
     return data
 
@@ -52,9 +58,14 @@ def to_transit(array: np.ndarray | tf.Tensor, device: str) -> tf.Tensor:
     if isinstance(array, tf.Tensor):
         return array
     if array.dtype == np.int32:
-        array = array.astype(np.int64)  # A GPU would keep int32 in host memory.
+        array = array.view(np.uint32)  # A GPU would keep int32 in host memory.
     with tf.device("CPU:0" if array.dtype.kind in "OUS" else device):
         return tf.identity(tf.constant(array))
+
+
+def transit_specs(element_spec: Any) -> list[tf.TensorSpec]:
+    specs = present(element_spec)
+    return [tf.TensorSpec(s.shape, tf.uint32) if s.dtype == tf.int32 else s for s in specs]
 
 
 def from_transit(element_spec: Any, data: Sequence[tf.Tensor]) -> Any:
@@ -62,6 +73,12 @@ def from_transit(element_spec: Any, data: Sequence[tf.Tensor]) -> Any:
     return restructure(
         element_spec, (tf.cast(t, s.dtype) for t, s in zip(data, specs, strict=True))
     )
+
+
+def specs_of(tensors: Sequence[tf.Tensor], rows_known: bool) -> list[tf.TensorSpec]:
+    return [
+        tf.TensorSpec(t.shape if rows_known else [None, *t.shape[1:]], t.dtype) for t in tensors
+    ]
 
 
 def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:

@@ -20,7 +20,9 @@ class Bucket:
     def pack(self, tensors: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
         """None stands for zeros."""
         filled = [
-            tf.zeros(spec.shape, spec.dtype) if tensor is None else tf.ensure_shape(tensor, spec.shape)
+            tf.zeros(spec.shape, spec.dtype)
+            if tensor is None
+            else tf.ensure_shape(tensor, spec.shape)
             for tensor, spec in zip(tensors, self.specs, strict=True)
         ]
         return [
@@ -37,6 +39,8 @@ class Bucket:
         tensors = {}
         for group, flat in zip(self._groups, packed, strict=True):
             shapes = [self.specs[index].shape for index in group]
-            pieces = tf.split(flat, [s.num_elements() for s in shapes]) if len(group) > 1 else [flat]
+            pieces = (
+                tf.split(flat, [s.num_elements() for s in shapes]) if len(group) > 1 else [flat]
+            )
             tensors.update(zip(group, map(tf.reshape, pieces, shapes), strict=True))
         return [tensors[index] for index in range(len(self.specs))]

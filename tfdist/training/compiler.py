@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,12 +25,21 @@ class Compiler:
 
     def __init__(self, variables: ReplicaVariables, eager: bool) -> None:
         self.variables = variables
-        self.eager = eager
+        self.inlined = eager
         self.xla = False
         self.traces: list[Any] = []
 
     def function(self, python_function: Callable[..., Any]) -> ReplicaFunction:
         return ReplicaFunction(self, python_function)
+
+    @contextlib.contextmanager
+    def inline(self) -> Iterator[None]:
+        """Makes functions run as plain Python, in the graph that is being traced."""
+        before, self.inlined = self.inlined, True
+        try:
+            yield
+        finally:
+            self.inlined = before
 
     def suits_xla(self, what: str, trial: Any, *arguments: Any) -> bool:
         """Whether to use XLA. `trial` is a concrete function that calls all the others.
@@ -74,7 +84,7 @@ class ReplicaFunction:
     def __call__(self, replica: int, *arguments: Any) -> Any:
         variables = self._compiler.variables
         device = variables.replicas.devices[replica]
-        if self._compiler.eager:
+        if self._compiler.inlined:
             with tf.device(device):
                 return self._python_function(replica, *arguments)
         function = self._traced(arguments)

@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from tfdist import internals
 from tfdist.strategies.replicas import Replicas
+from tfdist.strategies.workers import Workers, workers_of
 from tfdist.training.adjustment import Adjustment
 from tfdist.training.loop import Loop
+from tfdist.training.own_step import OwnStepProgram, has_own_step
 from tfdist.training.passes import Tensors
 from tfdist.training.program import Program
 from tfdist.training.running_metrics import RunningMetrics
@@ -39,17 +41,20 @@ class Engine:
         return engine
 
     def loop(
-        self, mode: Mode, element_spec: Any, sample: Tensors, divided: bool, adjustment: Adjustment
+        self, mode: Mode, element_spec: Any, sample: Tensors, limited: bool, adjustment: Adjustment
     ) -> Loop:
         def key() -> Any:
             kinds = tf.nest.map_structure(lambda s: s and (s.dtype, s.shape.rank), element_spec)
             frozen = [layer.trainable for layer in internals.all_layers(self.model)]
             weights = map(id, self.model.trainable_weights)
-            return mode, divided, adjustment, repr(kinds), *frozen, *weights
+            return mode, limited, adjustment, repr(kinds), *frozen, *weights
 
         if key() not in self._loops:
-            program = Program(
-                self.model, self.variables, mode, element_spec, sample, divided, adjustment
+            shared = self.model, self.variables, mode, element_spec, sample
+            program = (
+                OwnStepProgram(*shared)
+                if has_own_step(self.model, mode)
+                else Program(*shared, limited, adjustment)
             )
             # That may have built the model, so the key is taken anew.
             self._loops[key()] = Loop(program, self.replicas, self.model.run_eagerly)
@@ -71,8 +76,8 @@ def _compilation(model: keras.Model) -> tuple[object, ...]:
 def _replicas_of(model: keras.Model) -> Replicas:
     strategy = model.distribute_strategy
     if strategy is not tf.distribute.get_strategy():
-        return Replicas(strategy, strategy.extended.worker_devices)
+        return Replicas(strategy, strategy.extended.worker_devices, workers_of(strategy))
     if model.weights:
-        return Replicas(strategy, [internals.stored_variable(model.weights[0]).device])
+        return Replicas(strategy, [internals.stored_variable(model.weights[0]).device], Workers())
     gpus = tf.config.list_logical_devices("GPU")
-    return Replicas(strategy, [gpus[0].name if gpus else "/device:CPU:0"])
+    return Replicas(strategy, [gpus[0].name if gpus else "/device:CPU:0"], Workers())

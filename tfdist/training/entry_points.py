@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 import keras
-import tensorflow as tf
 
 from tfdist import internals
 from tfdist.arguments import whole_number
-from tfdist.seeds import resolve_seed
-from tfdist.training import events
 from tfdist.training.adjustment import find_adjuster
-from tfdist.training.checks import check_model, check_scope
-from tfdist.training.engine import Engine
+from tfdist.training.agreement import adopt_chiefs_state
+from tfdist.training.call import begin
 from tfdist.training.feeds import inputs
 from tfdist.training.runner import Runner
-from tfdist.training.survey import Mode
 
 Verbose = int | Literal["auto"]
 
@@ -64,50 +59,51 @@ def fit(
         every = whole_number("validation_freq", validation_freq)
         validation_freq = range(every, epochs + 1, every)
 
-    with _engine_for(model, "train") as (engine, cleanup):
-        seed = resolve_seed(seed)
+    with begin(model, "train", micro_batch_size, seed) as call:
         data = x, y, sample_weight
         if validation_split and validation_data is None:
             data, validation_data = inputs.hold_out(data, validation_split)
-        feed = inputs.open_feed(
+        feed = call.feed(
             data,
-            engine.replicas,
             inputs.TRAINING,
             batch_size=batch_size,
             steps=steps_per_epoch,
-            shuffle_seed=seed if shuffle else None,
+            shuffle_seed=call.seed if shuffle else None,
             class_weight=class_weight,
         )
-        cleanup.callback(feed.close)
-        callbacks = events.callback_list(
-            model, callbacks, "train", verbose, epochs, feed.steps_per_epoch
-        )
-        adjuster = find_adjuster(callbacks.callbacks)
-        validates = validation_data is not None
-        callbacks.set_params({**callbacks.params, "validates": validates, "warmup": adjuster})
-        adjustment = adjuster and adjuster.plan(
-            feed.batch_size, feed.steps_per_epoch, initial_epoch
-        )
-        trainer = Runner(engine, feed, "train", micro_batch_size, seed, adjustment)
-        validator = None
+        validation_feed = None
         if validation_data is not None:
             held_out = inputs.validation_arguments(validation_data)
             if validation_batch_size is None and not inputs.is_batched(held_out[0]):
                 validation_batch_size = feed.batch_size
-            validation_feed = inputs.open_feed(
+            validation_feed = call.feed(
                 held_out,
-                engine.replicas,
                 inputs.VALIDATION,
                 batch_size=validation_batch_size,
                 steps=validation_steps,
             )
-            cleanup.callback(validation_feed.close)
-            validator = Runner(engine, validation_feed, "test", micro_batch_size, seed)
+        callbacks = call.callbacks(callbacks, verbose, epochs, feed)
+        adjuster = find_adjuster(callbacks.callbacks)
+        callbacks.set_params(
+            {**callbacks.params, "validates": bool(validation_feed), "warmup": adjuster}
+        )
+        adjustment = (
+            adjuster.plan(feed.batch_size, feed.steps_per_epoch, initial_epoch)
+            if adjuster
+            else None
+        )
+        call.check_agreement(
+            epochs=(initial_epoch, epochs), validation_freq=validation_freq, Warmup=adjustment
+        )
+        trainer = call.runner(feed, "train", adjustment)
+        validator = call.runner(validation_feed, "test") if validation_feed else None
 
         model.stop_training = False
         callbacks.on_train_begin()
+        adopt_chiefs_state(model, call.workers)
+        first_epoch = call.workers.meet("the first epoch", internals.restored_epoch(model))[0]
         last_logs = None
-        for epoch in range(internals.restored_epoch(model) or initial_epoch, epochs):
+        for epoch in range(first_epoch or initial_epoch, epochs):
             callbacks.on_epoch_begin(epoch)
             logs = trainer.run_epoch(epoch, callbacks, adjuster)
             if logs is None:
@@ -124,11 +120,12 @@ def fit(
                 adjuster.add_to_logs(logs)
             callbacks.on_epoch_end(epoch, logs)
             last_logs = logs
-            if model.stop_training:
+            if trainer.agree().stop:
                 break
         if model.optimizer is not None and last_logs is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(last_logs)
+        adopt_chiefs_state(model, call.workers)
     return model.history
 
 
@@ -147,18 +144,12 @@ def evaluate(
     return_dict: bool = False,
 ) -> Any:
     """Returns the loss and metrics as `keras.Model.evaluate` does. Each row counts once."""
-    with _engine_for(model, "test") as (engine, cleanup):
-        feed = inputs.open_feed(
-            (x, y, sample_weight),
-            engine.replicas,
-            inputs.Names(),
-            batch_size=batch_size,
-            steps=steps,
+    with begin(model, "test", micro_batch_size, seed) as call:
+        feed = call.feed((x, y, sample_weight), inputs.Names(), batch_size=batch_size, steps=steps)
+        call.check_agreement()
+        logs = _test(
+            model, call.runner(feed, "test"), call.callbacks(callbacks, verbose, 1, feed), 0
         )
-        cleanup.callback(feed.close)
-        runner = Runner(engine, feed, "test", micro_batch_size, resolve_seed(seed))
-        callbacks = events.callback_list(model, callbacks, "test", verbose, 1, feed.steps_per_epoch)
-        logs = _test(model, runner, callbacks, epoch=0)
     return logs if return_dict else internals.results_in_order(model, logs)
 
 
@@ -174,15 +165,11 @@ def predict(
     callbacks: Any = None,
 ) -> Any:
     """Returns the model's outputs as NumPy arrays, in source order even for a shuffled pipeline."""
-    with _engine_for(model, "predict") as (engine, cleanup):
-        feed = inputs.open_feed(
-            (x, None, None), engine.replicas, inputs.Names(), batch_size=batch_size, steps=steps
-        )
-        cleanup.callback(feed.close)
-        runner = Runner(engine, feed, "predict", micro_batch_size, resolve_seed(seed))
-        callbacks = events.callback_list(
-            model, callbacks, "predict", verbose, 1, feed.steps_per_epoch
-        )
+    with begin(model, "predict", micro_batch_size, seed) as call:
+        feed = call.feed((x, None, None), inputs.Names(), batch_size=batch_size, steps=steps)
+        call.check_agreement()
+        runner = call.runner(feed, "predict")
+        callbacks = call.callbacks(callbacks, verbose, 1, feed)
         model.stop_predicting = False
         callbacks.on_predict_begin()
         runner.run_epoch(0, callbacks)
@@ -203,12 +190,3 @@ def _test(
         )
     callbacks.on_test_end(logs)
     return logs
-
-
-@contextlib.contextmanager
-def _engine_for(model: keras.Model, mode: Mode) -> Iterator[tuple[Engine, contextlib.ExitStack]]:
-    check_model(model, mode)
-    caller = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
-    with internals.outside_strategy(), contextlib.ExitStack() as cleanup:
-        check_scope(model, mode, caller)
-        yield Engine.of(model), cleanup

@@ -11,26 +11,42 @@ from tfdist.arguments import one_of
 from tfdist.training.survey import Mode
 
 _STOCK = keras.callbacks
+_WRITERS = (
+    _STOCK.ModelCheckpoint,
+    _STOCK.BackupAndRestore,
+    _STOCK.CSVLogger,
+    _STOCK.TensorBoard,
+    _STOCK.ProgbarLogger,
+    _STOCK.RemoteMonitor,
+)
 
 
 def callback_list(
-    model: keras.Model, callbacks: Any, mode: Mode, verbose: Any, epochs: int, steps: int | None
+    model: keras.Model,
+    callbacks: Any,
+    mode: Mode,
+    verbose: Any,
+    epochs: int,
+    steps: int | None,
+    is_chief: bool,
 ) -> keras.callbacks.CallbackList:
+    """Callbacks that print or write run on the chief alone."""
     one_of("verbose", verbose, ("auto", 0, 1, 2))
-    if isinstance(callbacks, _STOCK.CallbackList):
-        return callbacks
+    given = _listed(
+        callbacks.callbacks if isinstance(callbacks, _STOCK.CallbackList) else callbacks
+    )
     return _STOCK.CallbackList(
-        listed(callbacks),
+        [each for each in given if is_chief or not isinstance(each, _WRITERS)],
         add_history=mode == "train",
-        add_progbar=verbose != 0,
+        add_progbar=verbose != 0 and is_chief,
         model=model,
-        verbose=verbose,
+        verbose=verbose if is_chief else 0,
         epochs=epochs,
         steps=steps,
     )
 
 
-def listed(callbacks: Any) -> list[keras.callbacks.Callback]:
+def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:
     flat = [] if callbacks is None else keras.tree.flatten(callbacks)
     for callback in flat:
         if not isinstance(callback, _STOCK.Callback):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,8 @@ from tfdist import internals
 from tfdist.data.pipeline import present
 from tfdist.seeds import mix
 from tfdist.strategies.replicas import Replicas
-from tfdist.training.blocks import Block
+from tfdist.training.blocks import Block, transit_specs
+from tfdist.training.own_step import OwnStepProgram
 from tfdist.training.passes import Tensors
 from tfdist.training.program import Program
 from tfdist.training.step import MicroBatch, Work
@@ -29,7 +29,7 @@ RunSteps = Callable[[int, int, np.ndarray | None], Tensors]
 
 
 class Loop:
-    def __init__(self, program: Program, replicas: Replicas, eager: bool) -> None:
+    def __init__(self, program: Program | OwnStepProgram, replicas: Replicas, eager: bool) -> None:
         self.program = program
         self._replicas = replicas
         self._eager = eager
@@ -42,10 +42,14 @@ class Loop:
         """
         xla = self.program.xla and block.regular
         fused = xla and self.program.fusable
-        fused = fused and os.environ.get("FUSE","1")=="1"
         # With small batches the loop's own bookkeeping shows. Unrolling takes a while to trace.
-        light = xla and block.capacity >= _LIGHT_STEPS and len(block.data) <= _UNROLL
-        unroll = int(os.environ.get("U",_UNROLL)) if long_epochs and light and not fused else 1
+        light = (
+            xla
+            and block.capacity >= _LIGHT_STEPS
+            and len(block.spans) <= _UNROLL
+            and self._replicas.workers.count == 1
+        )
+        unroll = _UNROLL if long_epochs and light and not fused else 1
         # XLA compiles for each shape, so a loop inside it needs blocks of one length.
         length = block.capacity if fused else block.steps
         data = [leaf for micro_batch in block.data for leaf in micro_batch]
@@ -54,7 +58,7 @@ class Loop:
                 data = [_padded(leaf, length) for leaf in data]
         words = mix(seed, position + np.arange(length)[:, None], np.arange(2)) >> np.uint64(33)
         with tf.device(_HOST):
-            constant = [tf.constant(words.astype(np.int64)), tf.constant(block.bounds), *data]
+            constant = [tf.constant(words.astype(np.int64)), tf.constant(block.spans), *data]
         function = self._function(block, data, xla, fused, unroll)
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
@@ -70,7 +74,7 @@ class Loop:
         return run
 
     def _function(self, block: Block, data: Tensors, xla: bool, fused: bool, unroll: int) -> Any:
-        count = len(block.bounds) - 1
+        count = len(block.spans)
         loop = functools.partial(self._loop, count, xla, fused, unroll)
         if self._eager:
             return loop
@@ -79,15 +83,18 @@ class Loop:
             tf.TensorSpec(leaf.shape[1:] if self.program.fixed_rows else spec.shape, leaf.dtype)
             for leaf, spec in zip(data, specs, strict=True)
         )
-        key = count, xla, unroll, signature
+        row_specs = transit_specs(block.element_spec)
+        key = count, xla, unroll, signature, None if data else tuple(row_specs)
         if key not in self._traces:
+            if not data:
+                self.program.rehearse(row_specs)
             function = tf.function(loop, autograph=False, jit_compile=fused)
             self._traces[key] = function.get_concrete_function(
                 tf.TensorSpec([], tf.int32),
                 tf.TensorSpec([], tf.int32),
                 tf.TensorSpec([None, 2], tf.float32),
                 tf.TensorSpec([None, 2], tf.int64),
-                tf.TensorSpec([count + 1], tf.int32),
+                tf.TensorSpec([count, 2], tf.int32),
                 *(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in signature),
             )
         trace = self._traces[key]
@@ -103,7 +110,7 @@ class Loop:
         last: tf.Tensor,
         factors: tf.Tensor,
         keys: tf.Tensor,
-        bounds: tf.Tensor,
+        spans: tf.Tensor,
         *leaves: tf.Tensor,
     ) -> Tensors:
         replicas = self._replicas
@@ -115,13 +122,13 @@ class Loop:
         stacked = []
         for slot, (index, replica) in enumerate(owners.items()):
             with tf.device(_HOST):
-                rows = bounds[index : index + 2]
-                share = tf.cast((rows[1] - rows[0]) / bounds[-1], tf.float32)
+                rows = spans[index]
+                share = tf.cast((rows[1] - rows[0]) / spans[-1, 1], tf.float32)
                 own_keys = keys + [index + 1, 0]
             device = devices[replica]
             data = [_on(device, leaf) for leaf in leaves[slot * width : (slot + 1) * width]]
             stacked.append(
-                MicroBatch(index, replica, data, _on(device, own_keys), _on(device, share), rows)
+                MicroBatch(replica, data, _on(device, own_keys), _on(device, share), rows)
             )
         all_factors = [_on(device, factors) for device in devices]
 
@@ -154,7 +161,8 @@ class Loop:
                 return step + 1, collected
 
         with tf.device(_HOST):
-            collected = [_array(dtype, last - first) for dtype in self.program.output_dtypes]
+            dtypes = self.program.output_dtypes if owners else []
+            collected = [_array(dtype, last - first) for dtype in dtypes]
         if self._eager:
             for step in tf.range(first, last):
                 _, collected = body(step, collected)
@@ -179,7 +187,7 @@ def _repeat(body: Callable[..., Any], state: Any, last: tf.Tensor, stride: int) 
         with tf.device(_HOST):
             return step + stride <= last
 
-    return tf.while_loop(room_left, strides, state, parallel_iterations=int(os.environ.get("P",2)))
+    return tf.while_loop(room_left, strides, state, parallel_iterations=2)
 
 
 def _array(dtype: tf.DType, size: tf.Tensor) -> tf.TensorArray:

@@ -79,20 +79,14 @@ def tracked_loss(
             part = tf.cast(value, floatx) * tf.cast(fraction, floatx)
             track(term.tracker, part)
             parts.append(part if term.weight is None else part * tf.cast(term.weight, floatx))
-        parts += [_weighted(extra, share) for extra in model.losses]
+        parts += [weighted_extra(extra, share) for extra in model.losses]
         total = sum(parts[1:], parts[0])
     track(internals.loss_tracker(model), total)
     return total
 
 
-def added_losses(model: keras.Model, share: tf.Tensor) -> list[tf.Tensor]:
-    """This part of each term that the last call passed to `add_loss`."""
-    terms = model.losses  # Regularisers come last.
-    regularised = sum(weight.regularizer is not None for weight in model.trainable_weights)
-    return [_weighted(term, share) for term in terms[: len(terms) - regularised]]
-
-
-def _weighted(extra: tf.Tensor, share: tf.Tensor | float) -> tf.Tensor:
+def weighted_extra(extra: tf.Tensor, share: tf.Tensor | float) -> tf.Tensor:
+    """This part of a regulariser, or of a term that a layer passed to `add_loss`."""
     extra = tf.cast(extra, keras.config.floatx())
     if extra.shape.rank and extra.shape[0] is None:
         return tf.reduce_sum(extra)  # It has a value for each row, and Keras adds those up.

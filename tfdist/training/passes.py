@@ -80,9 +80,9 @@ class Passes:
                             model, batch, y_pred, self._training, share, *given
                         )
                         targets, cotangents = [self._scaled(loss)], None
-                        outputs = [] if self.local_metrics else self._outputs(y_pred, share)
+                        outputs = [] if self.local_metrics else self._outputs(y_pred, scope, share)
                     else:
-                        outputs = self._outputs(y_pred, share)
+                        outputs = self._outputs(y_pred, scope, share)
                         targets, cotangents = _floats(outputs), given
                 if sources:
                     gradients = tape.gradient(targets, sources, output_gradients=cotangents)
@@ -117,7 +117,7 @@ class Passes:
         """The outputs that `main` will compute again, without their effects."""
         with ReplicaScope(self._variables, replica, key) as scope:
             y_pred = internals.call_model(self._model, as_batch(self._spec, data).x, self._training)
-            outputs = self._outputs(y_pred, share)
+            outputs = self._outputs(y_pred, scope, share)
             scope.rewind_all()
         return outputs
 
@@ -147,9 +147,9 @@ class Passes:
             model.compute_metrics(batch.x, batch.y, y_pred, batch.sample_weight)
             if scope.written():
                 raise IndivisibleBatchError("its loss or its metrics change the model's state")
-            if not differentiate:
-                return [], []
-            gradients = tape.gradient(loss, sources)
+            gradients = tape.gradient(loss, sources) if differentiate else []
+            if not self._variables.replicas.workers.is_chief:
+                scope.rewind_all()  # Every worker judges the batch, but it counts only once.
         count = len(_floats(outputs))
         direct = [None if g is None else tf.convert_to_tensor(g) for g in gradients[count:]]
         self._judged_weights = [index for index, g in enumerate(direct) if g is not None]
@@ -159,11 +159,10 @@ class Passes:
         ]
         return cotangents, direct
 
-    def _outputs(self, y_pred: Any, share: tf.Tensor) -> Tensors:
+    def _outputs(self, y_pred: Any, scope: ReplicaScope, share: tf.Tensor) -> Tensors:
         """The predictions, followed by one row that holds the `add_loss` terms."""
-        added = tf.convert_to_tensor(
-            [losses.added_losses(self._model, share)], keras.config.floatx()
-        )
+        terms = [losses.weighted_extra(term, share) for term in scope.losses]
+        added = tf.convert_to_tensor([terms], keras.config.floatx())
         return [*self.carrier.take_apart(y_pred), added]
 
     def _scaled(self, loss: tf.Tensor) -> tf.Tensor:

@@ -1,38 +1,50 @@
-"""Collects predictions, and returns them in source order."""
+"""Collects predictions from all workers, and returns them in source order."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfdist.strategies.replicas import Replicas
 from tfdist.training.blocks import Block
-from tfdist.training.program import Program
 
 
 class Predictions:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, structured: Callable[[list[Any]], Any], replicas: Replicas) -> None:
+        self._structured, self._workers = structured, replicas.workers
         self._pieces: list[list[np.ndarray]] = []
         self._source_rows: list[np.ndarray] = []
 
     def add(self, outputs: list[tf.Tensor], block: Block, first: int, last: int) -> Any:
         """Keeps the outputs of one call, and returns them as the model structures them."""
-        self._pieces.append([output.numpy() for output in outputs])
+        own = [output.numpy() for output in outputs]
+        if self._workers.count > 1:
+            everyones = [self._workers.broadcast(own, rank) for rank in range(self._workers.count)]
+            own = [
+                _interleaved(each, last - first)
+                for each in zip(*filter(None, everyones), strict=True)
+            ]
+        self._pieces.append(own)
         if block.source_rows is not None:
             self._source_rows.append(block.source_rows[first:last].ravel())
-        return self._program.structured(outputs)
+        return self._structured(own)
 
     def result(self) -> Any:
         joined = [_joined(pieces) for pieces in zip(*self._pieces, strict=True)]
         if self._source_rows:
             rows = np.concatenate(self._source_rows)
             if (np.diff(rows) < 0).any():  # Groups brought their scattered rows together.
-                joined = [
-                    each[np.argsort(rows)] if len(each) == len(rows) else each for each in joined
-                ]
-        return self._program.structured(joined)
+                order = np.argsort(rows)
+                joined = [each[order] if len(each) == len(rows) else each for each in joined]
+        return self._structured(joined)
+
+
+def _interleaved(of_workers: tuple[np.ndarray, ...], steps: int) -> np.ndarray:
+    by_step = [np.split(each, steps) for each in of_workers]
+    return np.concatenate([piece for step in zip(*by_step, strict=True) for piece in step])
 
 
 def _joined(pieces: tuple[np.ndarray, ...]) -> Any:

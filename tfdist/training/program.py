@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.log import log
 from tfdist.training.adjustment import Adjustment
-from tfdist.training.blocks import from_transit
+from tfdist.training.blocks import Division, from_transit, specs_of
 from tfdist.training.compiler import Compiler
 from tfdist.training.contribution import Contribution
 from tfdist.training.passes import IndivisibleBatchError, Passes, Tensors
@@ -25,7 +25,7 @@ class Program:
     """Finds the fastest way that is exact for one model in one mode.
 
     Attributes:
-        whole_batches: Whether each batch must be one micro-batch.
+        division: How batches may be cut.
         fixed_rows: Whether the model must be traced anew for each number of rows.
         xla: Whether the passes use XLA, wherever shapes are regular.
         fusable: Whether XLA can take the whole loop.
@@ -39,31 +39,38 @@ class Program:
         mode: Mode,
         element_spec: Any,
         sample: Tensors,
-        divided: bool,
+        limited: bool,
         adjustment: Adjustment,
     ) -> None:
+        """`limited` says whether the user has set a `micro_batch_size`."""
         self._model, self._variables, self._mode = model, variables, mode
         self._spec, self._sample = element_spec, sample
         self._survey = survey(model, mode, from_transit(element_spec, sample))
         self.fixed_rows = False
         self.output_dtypes: list[tf.DType] = []
 
+        divided = limited or variables.replicas.count > 1
         reason = self._survey.indivisible_because if divided else None
+        if limited and self._survey.synchronized:
+            reason = "micro-batches that run in turn cannot share synchronized BatchNormalization"
         try:
             trial = self._trace(divided and not reason)
         except IndivisibleBatchError as error:
             reason = str(error)
             trial = self._trace(divided=False)
-        self.whole_batches = reason is not None
+        self.division: Division = "all or one" if self._survey.synchronized else "free"
+        if reason or not divided:
+            self.division = "whole"
         if reason:
             log.warning("Each batch runs whole on one device, because %s.", reason)
-        elif mode == "train" and not self.passes.local_loss:
+        elif mode == "train" and not self.passes.local_loss and not self._survey.synchronized:
             log.info("The loss may couple rows, so each step runs the forward pass twice.")
 
         self.xla = (
             trial is not None
+            and not self._survey.synchronized
             and _allows_xla(model, variables.replicas.on_cpu)
-            and self._compiler.suits_xla("The model", trial, *_specs(sample, rows_known=True))
+            and self._compiler.suits_xla("The model", trial, *specs_of(sample, rows_known=True))
         )
         self._updater = Compiler(variables, model.run_eagerly)
         self._update = self._updater.function(
@@ -101,21 +108,31 @@ class Program:
         return self._trace(divided)
 
     def _trace_trial(self, divided: bool) -> Any:
-        """Traces every pass, as a step of one micro-batch that is never run."""
         self._compiler = Compiler(self._variables, self._model.run_eagerly)
         self.passes = Passes(
             self._model, self._variables, self._mode, self._spec, self._survey, divided
         )
-        self._step = Step(self.passes, self._compiler, divided and self._survey.has_denominators)
-        if self._model.run_eagerly:
-            return None
+        self._step = Step(
+            self.passes,
+            self._compiler,
+            divided and self._survey.has_denominators,
+            self._survey.synchronized,
+        )
+        return (
+            None
+            if self._model.run_eagerly
+            else self.rehearse(specs_of(self._sample, self.fixed_rows))
+        )
+
+    def rehearse(self, specs: Sequence[tf.TensorSpec]) -> Any:
+        """Traces every pass, as a step of one micro-batch that is never run."""
 
         def trial(*data: tf.Tensor) -> Any:
             key, rows = tf.zeros([2], tf.int64), tf.stack([0, tf.shape(data[0])[0]])
-            micro_batch = MicroBatch(0, 0, list(data), key, tf.ones([]), rows)
+            micro_batch = MicroBatch(0, list(data), key, tf.ones([]), rows)
             return self._step(Work(self._variables.replicas.first_alone(), [micro_batch], 1, key))
 
-        function = _traced(trial, _specs(self._sample, self.fixed_rows))
+        function = _traced(trial, specs)
         totals, outputs = function.structured_outputs
         self._total = totals[0]
         self.output_dtypes = [output.dtype for output in outputs]
@@ -129,7 +146,7 @@ class Program:
         def trial(factors: tf.Tensor, *dense: tf.Tensor) -> None:
             self._update(0, Contribution(list(dense), []), factors)
 
-        specs = [tf.TensorSpec([2]), *_specs(self._total.dense, rows_known=True)]
+        specs = [tf.TensorSpec([2]), *specs_of(self._total.dense, rows_known=True)]
         return self._updater.suits_xla("The optimizer", _traced(trial, specs), *specs)
 
 
@@ -144,11 +161,5 @@ def _allows_xla(model: keras.Model, on_cpu: bool) -> bool:
     return not refusing
 
 
-def _specs(tensors: Tensors, rows_known: bool) -> list[tf.TensorSpec]:
-    return [
-        tf.TensorSpec(t.shape if rows_known else [None, *t.shape[1:]], t.dtype) for t in tensors
-    ]
-
-
-def _traced(function: Any, specs: list[tf.TensorSpec]) -> Any:
+def _traced(function: Any, specs: Sequence[tf.TensorSpec]) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*specs)

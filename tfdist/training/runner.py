@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
+import tensorflow as tf
 
-from tfdist.arguments import optional_whole_number
+from tfdist import internals
 from tfdist.seeds import mix
 from tfdist.training.adjustment import Adjustment, AdjustsOptimizer
-from tfdist.training.blocks import Block, read_ahead, to_transit
+from tfdist.training.blocks import read_ahead, to_transit
 from tfdist.training.engine import Engine
 from tfdist.training.events import needs_every_step, shows_progress
 from tfdist.training.feeds.base import Cut, Feed
+from tfdist.training.own_step import has_own_step
 from tfdist.training.predictions import Predictions
+from tfdist.training.running_metrics import as_python
 from tfdist.training.survey import Mode
 
 # Long enough to hide Python, and short enough for a live progress bar and a prompt Ctrl-C.
 _SECONDS_PER_CALL = 0.25
 _LONG_EPOCH = 256
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+
+
+class Pace(NamedTuple):
+    """What all workers have agreed to do next."""
+
+    stop: bool
+    steps: int  # In the next call. That changes no result, so it may rest on a timing.
+    live_logs: bool
 
 
 class Runner:
@@ -39,19 +48,22 @@ class Runner:
         self._engine, self._feed, self._mode = engine, feed, mode
         self._seed = int(mix(seed, list(_STOP_FLAGS).index(mode))[0])
         replicas = engine.replicas
-        limit = optional_whole_number("micro_batch_size", micro_batch_size)
-        _check_groups_fit(feed, limit, replicas.count, mode)
-        divided = replicas.count > 1 or limit is not None
-        rows = limit or -(-feed.batch_size // replicas.count)
-        rows = max(rows // feed.largest_group, 1) * feed.largest_group
+        share = -(-feed.batch_size // replicas.count)
+        _check_groups_fit(feed, micro_batch_size, share, replicas.count, mode)
+        self._own_step = has_own_step(engine.model, mode)
+        if self._own_step:
+            _check_own_step(engine.model, mode, micro_batch_size, share, adjustment)
+
+        rows = max((micro_batch_size or share) // feed.largest_group, 1) * feed.largest_group
         sample = [to_transit(array[:rows], "CPU:0") for array in feed.sample()]
+        limited = micro_batch_size is not None
         self._loop = engine.loop(
-            mode, feed.element_spec, sample, divided, adjustment or Adjustment()
+            mode, feed.element_spec, sample, limited, adjustment or Adjustment()
         )
-        self._cut = Cut(limit, whole=self._loop.program.whole_batches or not divided)
+        self._cut = Cut(self._loop.program.division, micro_batch_size, replicas.count)
         self._metrics = None if mode == "predict" else engine.metrics()
         self._steps_per_call = 1
-        self.predictions = Predictions(self._loop.program)
+        self.predictions = Predictions(self._loop.program.structured, replicas)
 
     def run_epoch(
         self,
@@ -60,59 +72,97 @@ class Runner:
         adjuster: AdjustsOptimizer | None = None,
     ) -> dict[str, Any] | None:
         """Returns the epoch's logs, or None if the data had no batch left."""
-        mode, model = self._mode, self._engine.model
+        mode = self._mode
         every_step = any(needs_every_step(each, mode) for each in callbacks.callbacks)
-        live_logs = every_step or any(map(shows_progress, callbacks.callbacks))
+        progress = any(map(shows_progress, callbacks.callbacks))
         begin = getattr(callbacks, f"on_{mode}_batch_begin")
         end = getattr(callbacks, f"on_{mode}_batch_end")
+        long_epochs = not every_step and (self._feed.steps_per_epoch or 0) >= _LONG_EPOCH
         if self._metrics:
             self._metrics.reset()
 
-        long_epochs = not every_step and (self._feed.steps_per_epoch or 0) >= _LONG_EPOCH
         done = 0
+        outputs: list[tf.Tensor] = []
         with contextlib.closing(read_ahead(self._feed.blocks(epoch, self._cut))) as blocks:
             for block in blocks:
                 run = self._loop.bind(block, self._seed, (epoch << 32) + done, long_epochs)
-                for first, last in self._calls(block, every_step):
+                first = 0
+                while first < block.steps:
+                    pace = self.agree(every_step, progress)
+                    if pace.stop and done:
+                        return self._logs(outputs)
+                    last = min(first + pace.steps, block.steps)
                     begin(done)
                     self._engine.variables.refresh_borrowed()
-                    outputs = run(first, last, adjuster and adjuster.advance(last - first))
+                    started = time.perf_counter()
+                    outputs = run(first, last, adjuster.advance(last - first) if adjuster else None)
+                    seconds_per_step = (time.perf_counter() - started) / (last - first)
+                    self._steps_per_call = max(int(_SECONDS_PER_CALL / seconds_per_step), 1)
                     done += last - first
-                    if self._metrics is None:
+                    if mode == "predict":
                         logs = {"outputs": self.predictions.add(outputs, block, first, last)}
                     else:
-                        logs = self._metrics.logs() if live_logs else {}
+                        logs = self._logs(outputs) if pace.live_logs else {}
                     end(done - 1, logs)
-                    if getattr(model, _STOP_FLAGS[mode]):
-                        return self._logs()
-        return self._logs() if done else None
+                    first = last
+        return self._logs(outputs) if done else None
 
-    def _logs(self) -> dict[str, Any]:
-        return self._metrics.logs() if self._metrics else {}
+    def agree(self, every_step: bool = False, progress: bool = False) -> Pace:
+        """A wish of any worker's callbacks holds for all, and so does the chief's learning rate."""
+        model, workers = self._engine.model, self._engine.replicas.workers
+        rate = None
+        if workers.count > 1 and self._mode == "train" and model.optimizer is not None:
+            rate = internals.learning_rate_source(model.optimizer)
+        own_rate = float(rate.numpy()) if isinstance(rate, keras.Variable) else 0.0
+        flag = _STOP_FLAGS[self._mode]
+        wishes = [bool(getattr(model, flag)), every_step, progress]
+        chiefs = [self._steps_per_call, own_rate] if workers.is_chief else [0, 0]
+        stop, any_every_step, any_progress, steps, chiefs_rate = workers.sum([*wishes, *chiefs])
+        if isinstance(rate, keras.Variable) and chiefs_rate != own_rate:
+            rate.assign(chiefs_rate)
+        if stop:
+            setattr(model, flag, True)
+        return Pace(
+            bool(stop), 1 if any_every_step else int(steps), bool(any_every_step or any_progress)
+        )
 
-    def _calls(self, block: Block, every_step: bool) -> Iterator[tuple[int, int]]:
-        """Divides a block into calls. That changes no result, so it may rest on a timing."""
-        first = 0
-        while first < block.steps:
-            last = min(first + (1 if every_step else self._steps_per_call), block.steps)
-            started = time.perf_counter()
-            yield first, last
-            seconds_per_step = (time.perf_counter() - started) / (last - first)
-            self._steps_per_call = int(np.clip(_SECONDS_PER_CALL / seconds_per_step, 1, 1e6))
-            first = last
+    def _logs(self, outputs: list[tf.Tensor]) -> dict[str, Any]:
+        logs = self._metrics.logs() if self._metrics else {}
+        if not self._own_step:
+            return logs
+        # As in Keras, what a custom step returns stands, unless it is just the model's metrics.
+        returned: dict[str, Any] = as_python(
+            self._loop.program.structured([each[-1] for each in outputs])
+        )
+        return {name: logs.get(name, value) for name, value in returned.items()}
 
 
-def _check_groups_fit(feed: Feed, limit: int | None, replicas: int, mode: Mode) -> None:
+def _check_groups_fit(feed: Feed, limit: int | None, share: int, replicas: int, mode: Mode) -> None:
     group = feed.largest_group
     if limit is not None and limit < group:
         raise ValueError(
             f"micro_batch_size={limit} is smaller than the largest of groups, which has {group} "
             f"rows and cannot be split. Pass a micro_batch_size of at least {group}."
         )
-    share = -(-feed.batch_size // replicas)
     if limit is None and share < group and mode == "train":
         raise ValueError(
             f"batch_size={feed.batch_size} on {replicas} replicas makes micro-batches of {share} "
             f"rows, but the largest of groups has {group}. Pass a batch_size of at least "
             f"{group * replicas}, or micro_batch_size={group} to leave some replicas idle."
+        )
+
+
+def _check_own_step(
+    model: keras.Model, mode: Mode, limit: int | None, share: int, adjustment: Adjustment | None
+) -> None:
+    cause = f"model {model.name!r} has its own {mode}_step"
+    if limit is not None and limit < share:
+        raise ValueError(
+            f"micro_batch_size={limit} cannot be kept, because {cause}, which takes a replica's "
+            f"{share} rows at once. Leave it out, or override compute_loss instead."
+        )
+    if adjustment is not None:
+        raise ValueError(
+            f"Warmup cannot reach the optimizer, because {cause}. Give the optimizer a "
+            "learning-rate schedule, or override compute_loss instead."
         )

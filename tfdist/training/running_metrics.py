@@ -31,13 +31,14 @@ class RunningMetrics:
         return {name: as_python(value) for name, value in self._read().items()}
 
     def _clear_others(self) -> None:
+        first_other = 1 if self._variables.replicas.workers.is_chief else 0
         for variable in self._state:
-            for copy in self._variables.copies(variable)[1:]:
+            for copy in self._variables.copies(variable)[first_other:]:
                 copy.assign(tf.zeros(copy.shape, copy.dtype))
 
     def _results(self) -> dict[str, tf.Tensor]:
         replicas = self._variables.replicas
-        totals = [replicas.total(self._variables.copies(variable)) for variable in self._state]
+        totals = replicas.total(list(zip(*map(self._variables.copies, self._state), strict=True)))
         with keras.StatelessScope(list(zip(self._state, totals, strict=True))):
             return dict(self._model.get_metrics_result())
 

@@ -26,6 +26,7 @@ class Survey:
     row_wise_metrics: bool
     has_denominators: bool  # Whether masks or weights decide what a loss divides by.
     indivisible_because: str | None
+    synchronized: bool = False  # Whether layers all-reduce in the middle of a pass.
 
 
 def survey(model: keras.Model, mode: Mode, sample: Any) -> Survey:
@@ -39,12 +40,14 @@ def survey(model: keras.Model, mode: Mode, sample: Any) -> Survey:
         else:
             found.append(_examine(model, batch, training=mode == "train"))
 
+    layers = internals.all_layers(model)
     with model.distribute_strategy.scope():
-        if mode != "predict" or not all(layer.built for layer in internals.all_layers(model)):
+        if mode != "predict" or not all(layer.built for layer in layers):
             internals.run_without_effect(run, sample, eager=model.run_eagerly)
         if mode == "train" and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
-    if reason := _layer_that_needs_whole_batches(model, mode):
+    if stateful := [layer for layer in layers if getattr(layer, "stateful", False)]:
+        reason = f"layer {stateful[0].name!r} keeps a state for each row of the batch"
         return dataclasses.replace(found[-1], indivisible_because=reason)
     return found[-1]
 
@@ -56,7 +59,12 @@ def _examine(model: keras.Model, batch: losses.Batch, training: bool) -> Survey:
     model.compute_metrics(batch.x, batch.y, y_pred, batch.sample_weight)
 
     lowest_rank = min(output.shape.rank or 0 for output in present(y_pred))
-    row_wise = loss_is_row_wise(model, lowest_rank)
+    layers = internals.all_layers(model)
+    synchronized = training and any(
+        getattr(each, "synchronized", False) and each.trainable for each in layers
+    )
+    # Under `strategy.run`, which those layers need, Keras rescales losses. So the judge takes them.
+    row_wise = loss_is_row_wise(model, lowest_rank) and not synchronized
     has_denominators = row_wise and bool(present(losses.denominators(model, batch, y_pred)))
     reason = None
     unrepeatable = sorted(kind for kind in operations if kind.startswith(_UNREPEATABLE))
@@ -65,13 +73,11 @@ def _examine(model: keras.Model, batch: losses.Batch, training: bool) -> Survey:
             f"its loss needs a second forward pass, which {unrepeatable[0]} would not repeat "
             "(keras.random would)"
         )
-    return Survey(row_wise, metrics_are_row_wise(model, lowest_rank), has_denominators, reason)
-
-
-def _layer_that_needs_whole_batches(model: keras.Model, mode: Mode) -> str | None:
-    for layer in internals.all_layers(model):
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            return f"layer {layer.name!r} keeps a state for each row of the batch"
-        if mode == "train" and layer.trainable and getattr(layer, "synchronized", False):
-            return f"layer {layer.name!r} normalises over the whole batch"
-    return None
+    elif synchronized and any(
+        isinstance(each, keras.layers.Masking) or getattr(each, "mask_zero", False)
+        for each in layers
+    ):
+        reason = "Keras does not synchronise BatchNormalization over masked inputs"
+    return Survey(
+        row_wise, metrics_are_row_wise(model, lowest_rank), has_denominators, reason, synchronized
+    )

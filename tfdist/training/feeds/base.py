@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
-from tfdist.data.order import pack
+from tfdist.data.order import pack, share_out
 from tfdist.data.permutation import Indices
-from tfdist.training.blocks import Block
+from tfdist.training.blocks import Block, Division
 
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
     """How batches are cut into micro-batches."""
 
+    division: Division
     limit: int | None  # The most rows in one; by default a replica's share.
-    whole: bool = False
+    replicas: int
 
-    def bounds(self, edges: Indices, share: int) -> list[int]:
-        if self.whole:
-            return [0, int(edges[-1])]
-        return pack(edges, self.limit or share)
+    def spans(self, edges: Indices, share: int) -> list[tuple[int, int]]:
+        """Where each micro-batch starts and stops, for a batch that may be cut at `edges`."""
+        whole = [(0, int(edges[-1]))]
+        if self.division == "whole":
+            return whole
+        if self.division == "free":
+            return list(itertools.pairwise(pack(edges, self.limit or share)))
+        spans = list(itertools.pairwise(share_out(edges, self.replicas)))
+        if all(start < stop for start, stop in spans):
+            return spans
+        return whole * self.replicas if self.division == "every replica" else whole
 
 
 class Feed(Protocol):
@@ -36,5 +45,8 @@ class Feed(Protocol):
         """The first batch. Reading it loses nothing."""
 
     def blocks(self, epoch: int, cut: Cut) -> Iterator[Block]: ...
+
+    def facts(self) -> dict[str, Any]:
+        """What the workers of a cluster must agree on."""
 
     def close(self) -> None: ...

@@ -38,7 +38,6 @@ class WeightedSource:
     def __init__(self, source: Source, weights: ClassWeights) -> None:
         self._source, self._weights = source, weights
         self.num_rows, self.row_bytes = source.num_rows, source.row_bytes
-        self.in_memory = source.in_memory
         x, y = _inputs_and_labels(source.element_spec)
         shape = y.shape[:-1] if y.shape.rank > 1 else y.shape
         self.element_spec = x, y, tf.TensorSpec(shape, keras.config.floatx())

@@ -16,11 +16,12 @@ from tfdist.data.order import make_order
 from tfdist.data.pipeline import Pipeline, Source, present
 from tfdist.strategies.replicas import Replicas
 from tfdist.training.feeds.base import Feed
+from tfdist.training.feeds.batches import Batches
 from tfdist.training.feeds.class_weights import ClassWeights, WeightedSource
 from tfdist.training.feeds.pipeline import PipelineFeed
 from tfdist.training.feeds.stream import StreamFeed
 
-_DEFAULT_BATCH_SIZE = 32
+DEFAULT_BATCH_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,22 +71,23 @@ def open_feed(
     source: Source
     if not is_batched(x):
         source = ArraySource(_packed(as_arrays(data, *names.arrays)))
-        order = make_order(source.num_rows, batch_size or _DEFAULT_BATCH_SIZE, None)
+        order = make_order(source.num_rows, batch_size or DEFAULT_BATCH_SIZE, None)
     else:
         _refuse_beside_batches(data, batch_size, names)
         if not isinstance(x, Pipeline):
-            return StreamFeed(
+            batches = Batches(
                 names.arrays[0].removesuffix("[0]"),
                 x,
-                replicas,
                 shuffle=shuffle_seed is not None,
                 steps=steps,
                 steps_name=names.steps,
                 carry_on=names is TRAINING,
                 transform=(lambda batch: batch) if weights is None else weights.add_to,
             )
+            return StreamFeed(batches, replicas)
         source, order = x.source, x.order
         shuffle_seed = x.seed if x.shuffle and shuffle_seed is not None else None
+    shuffle_seed = replicas.workers.meet("the choice of an order", shuffle_seed)[0]
     return PipelineFeed(
         source if weights is None else WeightedSource(source, weights),
         order,

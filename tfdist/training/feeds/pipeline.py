@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ import tensorflow as tf
 
 from tfdist.data.order import Order, Steps
 from tfdist.data.permutation import Indices
-from tfdist.data.pipeline import Source, present
+from tfdist.data.pipeline import InMemory, Source, present
 from tfdist.strategies.replicas import Replicas
 from tfdist.training.blocks import Block, place, steps_per_block, to_transit
 from tfdist.training.feeds.base import Cut
 
 _MAX_RESIDENT_BYTES = 512 << 20
+_MAX_COMPARED_BYTES = 128 << 20
 
 
 class PipelineFeed:
@@ -43,7 +45,7 @@ class PipelineFeed:
         self.steps_per_epoch: int | None = self._length
         self._resident = (
             read_often
-            and source.in_memory
+            and isinstance(source, InMemory)
             and not replicas.on_cpu
             and source.num_rows * source.row_bytes <= _MAX_RESIDENT_BYTES
             and all(spec.dtype != tf.string for spec in present(self.element_spec))
@@ -56,12 +58,33 @@ class PipelineFeed:
         capacity = steps_per_block(self._replicas, self.batch_size * self._source.row_bytes)
         share = self._order.share_size(self._replicas.count)
         for steps in self._steps(epoch):
-            bounds = cut.bounds(steps.edges, share)
+            spans = cut.spans(steps.edges, share)
             for first in range(0, len(steps.rows), capacity):
                 rows = steps.rows[first : first + capacity]
-                data = place(self._replicas, bounds, functools.partial(self._read, rows))
+                data = place(self._replicas, spans, functools.partial(self._read, rows))
                 regular = self._order.regular
-                yield Block(len(rows), capacity, bounds, data, self.element_spec, regular, rows)
+                yield Block(len(rows), capacity, spans, data, self.element_spec, regular, rows)
+
+    def facts(self) -> dict[str, Any]:
+        source = self._source
+        # Of larger data, evenly spaced rows stand for the rest.
+        stride = -(-source.num_rows * source.row_bytes // _MAX_COMPARED_BYTES) or 1
+        rows = np.arange(0, source.num_rows, stride)
+        checksum = 0
+        for chunk in np.array_split(rows, len(rows) * source.row_bytes // (1 << 22) + 1):
+            for array in source.read(chunk):
+                content = (
+                    repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+                )
+                checksum = zlib.crc32(content, checksum)
+        return {
+            "batch_size": self.batch_size,
+            "the number of rows in the data": source.num_rows,
+            "the shape of the data": repr(self.element_spec),
+            "the content of the data": f"checksum {checksum:08x}",
+            "the groups of the data": self._order.describe(),
+            "the number of steps": self._length,
+        }
 
     def close(self) -> None:
         vars(self).pop("_tables", None)
@@ -86,5 +109,6 @@ class PipelineFeed:
     @functools.cached_property
     def _tables(self) -> list[list[tf.Tensor]]:
         """All rows on each GPU, so that only indices cross to it."""
-        arrays = self._source.read(np.arange(self._source.num_rows))
+        assert isinstance(self._source, InMemory)
+        arrays = self._source.read_all()
         return [[to_transit(each, device) for each in arrays] for device in self._replicas.devices]

@@ -7,6 +7,9 @@ import glob
 import os
 import sys
 
+# Set for workers that take turns on one GPU, where NCCL does not run.
+SHARED_GPU_VARIABLE = "TFDIST_SHARED_GPU"
+
 
 def gpu_memory() -> list[int]:
     """Bytes of memory on each GPU that CUDA shows this process. Takes none of it."""

@@ -1,0 +1,5 @@
+import sys
+
+from tfdist.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Starting workers. Nothing here imports TensorFlow."""

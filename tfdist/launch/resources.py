@@ -1,0 +1,71 @@
+"""Divides this machine among local workers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+from typing import TypeVar
+
+from tfdist import cuda_driver
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Allotment:
+    environment: dict[str, str]
+    cores: list[int]
+
+
+def allot(workers: int) -> list[Allotment]:
+    addresses = [f"127.0.0.1:{port}" for port in _free_ports(workers)]
+    pinnable = hasattr(os, "sched_getaffinity")
+    cores = sorted(os.sched_getaffinity(0)) if pinnable else list(range(os.cpu_count() or 1))
+    gpus = _visible_gpus()
+    allotments = []
+    for index in range(workers):
+        own_cores = _part(cores, index, workers)
+        task = {"type": "worker", "index": index}
+        environment = {
+            "PYTHONUNBUFFERED": "1",
+            "TF_NUM_INTRAOP_THREADS": str(len(own_cores)),
+            "OMP_NUM_THREADS": str(len(own_cores)),
+            **os.environ,
+            "TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": task}),
+            "no_grpc_proxy": "127.0.0.1",
+        }
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(_part(gpus, index, workers))
+        if 0 < len(gpus) < workers:
+            environment.update(
+                {cuda_driver.SHARED_GPU_VARIABLE: "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+            )
+        allotments.append(Allotment(environment, own_cores))
+    return allotments
+
+
+def _part(items: list[T], index: int, parts: int) -> list[T]:
+    """Parts are of one size, as replicas must be. Where items are too few, workers share them."""
+    size = len(items) // parts
+    return items[index * size : (index + 1) * size] or [items[index % len(items)]]
+
+
+def _visible_gpus() -> list[str]:
+    count = len(cuda_driver.gpu_memory())
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        [name.strip() for name in named.split(",")][:count]
+        if named
+        else list(map(str, range(count)))
+    )
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]

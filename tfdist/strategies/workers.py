@@ -1,0 +1,146 @@
+"""What the processes of a cluster tell each other outside the compiled loop."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist import internals
+
+TIMEOUT_VARIABLE = "TFDIST_TIMEOUT_SECONDS"
+_DEFAULT_TIMEOUT = 600
+_SECONDS_TO_LEAVE = 20
+_POLL_MILLISECONDS = 250
+_GROUP_KEY = 1 << 20  # Far from those that TensorFlow's strategies count up to.
+
+
+class Workers:
+    """Every worker must call the same methods in the same order."""
+
+    def __init__(self, rank: int = 0, count: int = 1) -> None:
+        self.rank, self.count = rank, count
+        self.is_chief = rank == 0
+        self._meetings = 0
+
+    def meet(self, occasion: str, message: Any = None) -> list[Any]:
+        """Waits until every worker has reached `occasion`, and returns their messages (JSON)."""
+        if self.count == 1:
+            return [message]
+        self._meetings += 1
+        internals.post(f"tfdist/{self._meetings}/{self.rank}", json.dumps([occasion, message]))
+        timeout = float(os.environ.get(TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT))
+        deadline = time.monotonic() + timeout
+        messages = []
+        for rank in range(self.count):
+            heard = self._await(f"tfdist/{self._meetings}/{rank}", deadline)
+            theirs, their_message = json.loads(heard) if heard else (None, None)
+            if theirs != occasion:
+                instead = (
+                    f"reached {theirs}"
+                    if heard
+                    else (f"has not come in {timeout:g} s (set {TIMEOUT_VARIABLE} to wait longer)")
+                )
+                raise RuntimeError(
+                    f"Worker {self.rank} reached {occasion}, but worker {rank} {instead}. Every "
+                    "worker must make the same calls of fit, evaluate and predict: "
+                    "do not put one under `if tfdist.is_chief():`."
+                )
+            messages.append(their_message)
+        return messages
+
+    def sum(self, values: Sequence[float], channel: int = 0) -> np.ndarray:
+        """Sums a few numbers over the workers. Each thread that talks needs its own `channel`."""
+        if self.count == 1:
+            return np.array(values, np.float64)
+        with tf.device("CPU:0"):
+            total = tf.raw_ops.CollectiveReduceV2(
+                input=tf.constant(values, tf.float64),
+                instance_key=_instance_key(channel, 0, len(values)),
+                merge_op="Add",
+                final_op="Id",
+                ordering_token=[],
+                group_size=self.count,
+                group_key=_GROUP_KEY + channel,
+                communication_hint="ring",
+            )
+        return np.asarray(total)
+
+    def broadcast(self, arrays: Sequence[Any], sender: int = 0, channel: int = 0) -> list[Any]:
+        """Returns the sender's arrays on every worker."""
+        if self.count == 1:
+            return list(arrays)
+        sending = self.rank == sender
+        with tf.device("CPU:0"):
+            pieces = [tf.io.serialize_tensor(array).numpy() for array in arrays if sending]
+            header = json.dumps(
+                [[len(p), tf.constant(a).dtype.name] for p, a in zip(pieces, arrays, strict=False)]
+            )
+            payload = b"".join([header.encode(), b"\n", *pieces])
+            size = int(self.sum([len(payload) * sending], channel)[0])
+            # TensorFlow remembers each shape under a key of its own, so only a few shapes are used.
+            size_class = math.ceil(4 * math.log2(max(size, 64)))
+            words = math.ceil(2 ** (size_class / 4) / 8)
+            keys = {
+                "group_size": self.count,
+                "group_key": _GROUP_KEY + channel,
+                "instance_key": _instance_key(channel, sender + 1, size_class),
+            }
+            if sending:
+                padded = np.frombuffer(payload.ljust(words * 8, b"\0"), np.int64)
+                tf.raw_ops.CollectiveBcastSendV2(input=padded, **keys)
+                return list(arrays)
+            received = tf.raw_ops.CollectiveBcastRecvV2(shape=[words], T=tf.int64, **keys)
+            listing, _, body = received.numpy().tobytes().partition(b"\n")
+            results, start = [], 0
+            for length, dtype in json.loads(listing):
+                results.append(tf.io.parse_tensor(body[start : start + length], dtype).numpy())
+                start += length
+            return results
+
+    def leave_with_the_program(self) -> None:
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """Tells a worker that waits for this one that it waits in vain."""
+        with contextlib.suppress(tf.errors.OpError):
+            key = f"tfdist/{self._meetings + 1}"
+            internals.post(f"{key}/{self.rank}", json.dumps(["the end of its program", None]))
+            # The chief holds the messages, so it gives the others time to read them.
+            if self.is_chief and not hasattr(sys, "last_value"):
+                deadline = time.monotonic() + _SECONDS_TO_LEAVE
+                for rank in range(1, self.count):
+                    self._await(f"{key}/{rank}", deadline)
+
+    def _await(self, key: str, deadline: float) -> str | None:
+        # Short waits, so that Ctrl-C is heard.
+        while (value := internals.fetch(key, _POLL_MILLISECONDS)) is None:
+            if time.monotonic() > deadline:
+                break
+        return value
+
+
+def _instance_key(channel: int, kind: int, size: int) -> int:
+    return (1 << 30) + (channel << 26) + (kind << 10) + size
+
+
+_of_cluster: list[Workers] = []
+
+
+def workers_of(strategy: tf.distribute.Strategy) -> Workers:
+    rank, count = internals.place_in_cluster(strategy)
+    if count == 1:
+        return Workers()
+    if not _of_cluster:  # A process joins only one cluster.
+        _of_cluster.append(Workers(rank, count))
+        _of_cluster[0].leave_with_the_program()
+    return _of_cluster[0]

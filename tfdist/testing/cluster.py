@@ -1,0 +1,56 @@
+"""Runs a function on a cluster of real processes."""
+
+from __future__ import annotations
+
+import collections
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tfdist.extras import require
+from tfdist.launch.local import run_workers
+
+T = TypeVar("T")
+
+_LINES_SHOWN = 40
+
+
+def run_on_cluster(
+    function: Callable[..., T],
+    *arguments: Any,
+    workers: int = 2,
+    devices_per_worker: int = 1,
+    timeout: float = 600,
+) -> list[T]:
+    """Calls `function(*arguments)` in each of `workers` new processes, and returns their results.
+
+    There, `tfdist.get_strategy()` gives the cluster's strategy. The function may be a closure.
+
+    Raises:
+        RuntimeError: A worker failed. The message ends with what it printed last.
+        TimeoutError: They were not done in `timeout` seconds.
+    """
+    cloudpickle = require("cloudpickle", "testing")
+    recent: dict[int, collections.deque[str]] = collections.defaultdict(
+        lambda: collections.deque(maxlen=_LINES_SHOWN)
+    )
+
+    def show(worker: int, is_stderr: bool, line: str) -> None:
+        recent[worker].append(line)
+        (sys.stderr if is_stderr else sys.stdout).write(f"[worker {worker}] {line}\n")
+
+    with tempfile.TemporaryDirectory(prefix="tfdist-") as folder:
+        Path(folder, "call").write_bytes(cloudpickle.dumps((function, arguments)))
+        failure = run_workers(
+            [sys.executable, "-m", "tfdist.testing.worker", folder, str(devices_per_worker)],
+            workers,
+            show,
+            environment={"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            timeout=timeout,
+        )
+        if failure:
+            raise RuntimeError("\n".join([f"On the cluster, {failure}:", *recent[failure.worker]]))
+        return [cloudpickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(workers)]

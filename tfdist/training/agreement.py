@@ -1,0 +1,102 @@
+"""Keeps the workers of a cluster doing the same thing."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.strategies.workers import Workers
+
+_WEIGHTS = "the model's weights"
+_FIXES = {
+    "data": "Load the same data in the same order on each worker, and seed any shuffle or split of "
+    "your own. Do not shard it: tfdist does.",
+    _WEIGHTS: "Load or set weights on every worker, not on the chief alone.",
+}
+
+
+def check_agreement(workers: Workers, call: str, facts: Mapping[str, Any]) -> None:
+    """Raises on every worker if any differs from the chief. A fact of None matches anything."""
+    chiefs, *others = workers.meet(f"the checks of tfdist.{call}", facts)
+    for rank, theirs in enumerate(others, start=1):
+        for name in {**chiefs, **theirs}:
+            pair = chiefs.get(name, "absent"), theirs.get(name, "absent")
+            if None in pair or _same(name, *pair):
+                continue
+            values = (
+                "" if name == _WEIGHTS else f": worker 0 has {pair[0]}, worker {rank} has {pair[1]}"
+            )
+            fix = next(
+                (fix for topic, fix in _FIXES.items() if topic in name),
+                "Pass the same on every worker.",
+            )
+            raise ValueError(f"Workers 0 and {rank} disagree on {name}{values}. {fix}")
+
+
+def _same(name: str, first: Any, second: Any) -> bool:
+    if name == _WEIGHTS and len(first) == len(second):
+        # Machines of different kinds may round an update differently.
+        return bool(np.allclose(first, second, rtol=1e-4, atol=0, equal_nan=True))
+    return bool(first == second)
+
+
+def model_facts(model: keras.Model, compiled: bool) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for index, layer in enumerate(internals.all_layers(model)):
+        facts[f"the model's layer {index}"] = f"{type(layer).__name__}({_settings(layer)})"
+    facts["the model's shapes"] = zlib.crc32(
+        repr([(w.shape, w.trainable) for w in model.weights]).encode()
+    )
+    facts[_WEIGHTS] = [_checksum(weight) for weight in model.weights]
+    if compiled:
+        facts["the loss"] = json.dumps(keras.tree.flatten(model.loss), default=_describe)
+        if optimizer := getattr(model.optimizer, "inner_optimizer", model.optimizer):
+            facts["the optimizer"] = f"{type(optimizer).__name__}({_settings(optimizer)})"
+            facts["the learning rate"] = (
+                f"{float(tf.convert_to_tensor(optimizer.learning_rate)):.5g}"
+            )
+    return facts
+
+
+def _describe(loss: Any) -> str:
+    return f"{getattr(loss, '__name__', type(loss).__name__)}({_settings(loss)})"
+
+
+def _settings(part: Any) -> str:
+    """Its plain public attributes. `get_config` would be fuller, but subclasses need not have one."""
+    plain = {
+        name: getattr(value, "__name__", value)
+        for name, value in getattr(part, "__dict__", {}).items()
+        if isinstance(value, int | float) or name in ("activation", "reduction")
+    }
+    skipped = (
+        "built",
+        "seed",
+        "stop_training",
+        "stop_evaluating",
+        "stop_predicting",
+        "supports_jit",
+    )
+    return ", ".join(f"{k}={v}" for k, v in plain.items() if k[0] != "_" and k not in skipped)
+
+
+def _checksum(variable: keras.Variable) -> float:
+    return float(np.abs(np.asarray(variable.numpy(), np.float64)).sum())
+
+
+def adopt_chiefs_state(model: keras.Model, workers: Workers) -> None:
+    """A callback may have restored weights on the chief alone. Then the others follow."""
+    if workers.count == 1:
+        return
+    variables = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
+    checksums = workers.meet("the start or end of training", list(map(_checksum, variables)))
+    for index, variable in enumerate(variables):
+        if len({repr(each[index]) for each in checksums}) > 1:
+            variable.assign(workers.broadcast([variable.numpy()])[0])

@@ -1,0 +1,87 @@
+"""What one call of `fit`, `evaluate` or `predict` sets up, and takes down again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.arguments import optional_whole_number
+from tfdist.seeds import resolve_seed
+from tfdist.training import agreement, events
+from tfdist.training.adjustment import Adjustment
+from tfdist.training.checks import check_model, check_scope
+from tfdist.training.engine import Engine
+from tfdist.training.feeds import inputs
+from tfdist.training.feeds.base import Feed
+from tfdist.training.runner import Runner
+from tfdist.training.survey import Mode
+
+_NAMES = {"train": "fit", "test": "evaluate", "predict": "predict"}
+
+
+class Call:
+    def __init__(
+        self,
+        engine: Engine,
+        mode: Mode,
+        micro_batch_size: int | None,
+        seed: int,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self.workers = engine.replicas.workers
+        self._engine, self._mode, self._cleanup = engine, mode, cleanup
+        self._micro_batch_size = micro_batch_size
+        self._feeds: dict[inputs.Names, Feed] = {}
+        self.seed: int = self.workers.meet(f"tfdist.{_NAMES[mode]}", seed)[0]
+
+    def feed(self, data: tuple[Any, Any, Any], names: inputs.Names, **options: Any) -> Feed:
+        feed = self._feeds[names] = inputs.open_feed(data, self._engine.replicas, names, **options)
+        self._cleanup.callback(feed.close)
+        return feed
+
+    def check_agreement(self, **arguments: Any) -> None:
+        """Compares the model, each feed and `arguments` with those of the other workers."""
+        if self.workers.count == 1:
+            return
+        facts = {name: repr(value) for name, value in arguments.items()}
+        facts["micro_batch_size"] = repr(self._micro_batch_size)
+        for names, feed in self._feeds.items():
+            suffix = " for validation" if names is inputs.VALIDATION else ""
+            facts.update({name + suffix: value for name, value in feed.facts().items()})
+        facts.update(agreement.model_facts(self._engine.model, compiled=self._mode != "predict"))
+        agreement.check_agreement(self.workers, _NAMES[self._mode], facts)
+
+    def runner(self, feed: Feed, mode: Mode, adjustment: Adjustment | None = None) -> Runner:
+        return Runner(self._engine, feed, mode, self._micro_batch_size, self.seed, adjustment)
+
+    def callbacks(
+        self, callbacks: Any, verbose: Any, epochs: int, feed: Feed
+    ) -> keras.callbacks.CallbackList:
+        model, steps = self._engine.model, feed.steps_per_epoch
+        return events.callback_list(
+            model, callbacks, self._mode, verbose, epochs, steps, self.workers.is_chief
+        )
+
+
+@contextlib.contextmanager
+def begin(
+    model: keras.Model, mode: Mode, micro_batch_size: int | None, seed: int | None
+) -> Iterator[Call]:
+    check_model(model, mode)
+    micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
+    caller = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+    with internals.outside_strategy(), contextlib.ExitStack() as cleanup:
+        check_scope(model, mode, caller)
+        engine = Engine.of(model)
+        workers = engine.replicas.workers
+        if workers.count > 1 and model.run_eagerly:
+            raise ValueError("run_eagerly=True does not work on a cluster. Debug in one process.")
+        if not workers.is_chief and keras.config.is_interactive_logging_enabled():
+            keras.config.disable_interactive_logging()
+            cleanup.callback(keras.config.enable_interactive_logging)
+        yield Call(engine, mode, micro_batch_size, resolve_seed(seed), cleanup)

@@ -1,0 +1,130 @@
+"""Models with a `train_step` or `test_step` of their own, which run under `strategy.run`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.log import log
+from tfdist.training.blocks import Division, from_transit, specs_of
+from tfdist.training.passes import Tensors
+from tfdist.training.row_wise import overrides
+from tfdist.training.step import Work
+from tfdist.training.survey import Mode
+from tfdist.training.variables import ReplicaScope, ReplicaVariables
+
+
+def has_own_step(model: keras.Model, mode: Mode) -> bool:
+    return mode != "predict" and overrides(model, f"{mode}_step")
+
+
+class OwnStepProgram:
+    """The step computes and applies its gradients itself, so it cannot be taken apart.
+
+    Each replica gets a part of the batch, draws its own random numbers, and ends the step with
+    the same moving statistics as the others.
+    """
+
+    division: Division = "every replica"
+    xla = fusable = False
+
+    def __init__(
+        self,
+        model: keras.Model,
+        variables: ReplicaVariables,
+        mode: Mode,
+        element_spec: Any,
+        sample: Tensors,
+    ) -> None:
+        self._model, self._variables, self._spec = model, variables, element_spec
+        self._own_step = getattr(model, f"{mode}_step")
+        self._log_layout: Any = None
+        self.fixed_rows = False
+        self.output_dtypes: list[tf.DType] = []
+        replicas = variables.replicas
+        if replicas.count > 1:
+            log.info(
+                "Model %r has its own %s_step, so it must average its loss over the global batch "
+                "itself, as Keras's losses do.",
+                model.name,
+                mode,
+            )
+        if model.run_eagerly:
+            return
+
+        def first_trace(*data: tf.Tensor) -> Tensors:
+            logs = replicas.run_together(lambda _: self._own_step(from_transit(element_spec, data)))
+            return self._log_values(logs[0])
+
+        # This trace is never run. It makes the variables that the step creates on first use.
+        def trace(rows_known: bool) -> Any:
+            return tf.function(first_trace, autograph=False).get_concrete_function(
+                *specs_of(sample, rows_known)
+            )
+
+        try:
+            traced = trace(rows_known=False)
+        except (TypeError, ValueError):
+            traced, self.fixed_rows = trace(rows_known=True), True
+        self.output_dtypes = [each.dtype for each in traced.structured_outputs]
+
+    def rehearse(self, specs: Sequence[tf.TensorSpec]) -> None:
+        """No worker is ever idle here."""
+
+    def step(self, work: Work, factors: Sequence[tf.Tensor], xla: bool) -> Tensors:
+        """Runs one step, and returns its logs, averaged over the replicas."""
+        replicas = work.replicas
+        state = {id(weight) for weight in self._model.non_trainable_weights}
+
+        def run(replica: int) -> tuple[Tensors, list[keras.Variable]]:
+            micro_batch = work.micro_batches[replica]
+            with _SeedScope(self._variables, replica, micro_batch.key) as scope:
+                logs = self._own_step(from_transit(self._spec, micro_batch.data))
+            return self._log_values(logs), [
+                each for each in scope.assigned.values() if id(each) in state
+            ]
+
+        logs, written = zip(*replicas.run_together(run), strict=True)
+        if replicas.count > 1:
+            self._average([each for each in written[0] if tf.as_dtype(each.dtype).is_floating])
+        with tf.device(replicas.devices[0]):
+            return [total / replicas.count for total in replicas.total(logs)]
+
+    def structured(self, outputs: list[Any]) -> Any:
+        return tf.nest.pack_sequence_as(self._log_layout, outputs)
+
+    def _log_values(self, logs: Any) -> Tensors:
+        logs = dict(logs or {})
+        self._log_layout = tf.nest.map_structure(lambda _: 0, logs)
+        return [tf.cast(value, tf.float32)[None] for value in tf.nest.flatten(logs)]
+
+    def _average(self, state: list[keras.Variable]) -> None:
+        replicas = self._variables.replicas
+        copies = [self._variables.copies(variable) for variable in state]
+        for each, total in zip(
+            copies, replicas.total(list(zip(*copies, strict=True))), strict=True
+        ):
+            for copy in each:
+                copy.assign(total / replicas.count)
+
+
+class _SeedScope(ReplicaScope):
+    """Keys the random generators, and leaves every other variable to the strategy."""
+
+    def __init__(self, variables: ReplicaVariables, replica: int, key: tf.Tensor) -> None:
+        super().__init__(variables, replica, key)
+        self.assigned: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Variable:
+        if internals.is_seed_state(variable):
+            return super().get_current_value(variable)
+        return internals.stored_variable(variable)
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        variable, value = update
+        self.assigned[id(variable)] = variable
+        self.get_current_value(variable).assign(value)
