@@ -111,7 +111,7 @@ def run_without_effect(function: Callable[[Any], None], data: Any, eager: bool) 
             function(tensors)
 
     if eager:
-        with backend.SymbolicScope():
+        with keras.SymbolicScope():
             collecting_losses(data)
     else:
         symbolic = keras.tree.map_structure(
@@ -225,8 +225,6 @@ def restored_epoch(model: keras.Model) -> int | None:
 
 def data_adapter(data: Any, shuffle: bool) -> Any:
     """Keras's reader for `data`, which runs a `PyDataset`'s workers and epoch hooks."""
-    if isinstance(data, Iterator):
-        data = (batch for batch in data)  # Keras takes generators only.
     return data_adapters.get_data_adapter(
         data, shuffle=shuffle and isinstance(data, keras.utils.PyDataset)
     )

@@ -129,9 +129,8 @@ def as_arrays(structure: Any, *names: str, may_be_empty: bool = False) -> Any:
 
 def _holds_arrays(items: list[Any]) -> bool:
     """Tells a list of inputs from a list of rows."""
-    return bool(items) and (
-        items[0] is None or isinstance(items[0], Mapping) or getattr(items[0], "ndim", 0) > 0
-    )
+    first = next((item for item in items if item is not None), None)
+    return isinstance(first, Mapping) or getattr(first, "ndim", 0) > 0
 
 
 def _as_array(value: Any, name: str) -> np.ndarray:

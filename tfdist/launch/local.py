@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import os
 import queue
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +19,6 @@ from tfdist.launch.resources import Allotment, allot
 
 MAX_WORKERS = 256
 _SECONDS_TO_STOP = 5
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +56,12 @@ def run_workers(
     deadline = None if timeout is None else time.monotonic() + timeout
     processes: list[subprocess.Popen[str]] = []
     readers = []
+    guard = None
     ended: queue.Queue[Failure] = queue.Queue()
     try:
-        # All start before any thread does, since a fork must not copy one that holds a lock.
         for allotment in allot(workers):
             processes.append(_start(command, allotment, environment or {}))
+        guard = _guard(processes)
         for index, process in enumerate(processes):
             readers.append(
                 _in_thread(_relay, process.stdout, functools.partial(show, index, False))
@@ -84,6 +82,9 @@ def run_workers(
         return None
     finally:
         _stop(processes)
+        if guard:
+            guard.kill()
+            guard.communicate()
         for reader in readers:
             reader.join(_SECONDS_TO_STOP)
 
@@ -91,14 +92,7 @@ def run_workers(
 def _start(
     command: Sequence[str], allotment: Allotment, environment: Mapping[str, str]
 ) -> subprocess.Popen[str]:
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-
-    def prepare() -> None:
-        if prctl:
-            os.sched_setaffinity(0, allotment.cores)
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case the launcher itself is killed.
-
-    return subprocess.Popen(
+    process = subprocess.Popen(
         command,
         env={**allotment.environment, **environment},
         stdin=subprocess.DEVNULL,
@@ -107,7 +101,22 @@ def _start(
         text=True,
         errors="backslashreplace",
         start_new_session=True,
-        preexec_fn=prepare,
+    )
+    if hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(process.pid, allotment.cores)
+    return process
+
+
+def _guard(processes: Sequence[subprocess.Popen[str]]) -> subprocess.Popen[bytes]:
+    """Starts a shell that kills the workers when its input closes, as it does if we are killed."""
+    groups = [f"-{process.pid}" for process in processes]
+    return subprocess.Popen(
+        ["sh", "-c", 'read _; kill -s KILL -- "$@"', "tfdist-guard", *groups],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
     )
 
 

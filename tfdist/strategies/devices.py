@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfdist import cuda_driver
 from tfdist.arguments import whole_number
+from tfdist.backend import require_tensorflow_backend
 
 # The rest is for CUDA's own context and libraries.
 _SHARE_OF_GPU_MEMORY = 0.8
@@ -44,6 +45,7 @@ def virtual_devices(n: int) -> list[str]:
 
 def best_devices() -> list[str]:
     """All GPUs, or else all CPU devices. Raises where there are GPUs that cannot be used."""
+    require_tensorflow_backend()
     if not tf.config.list_physical_devices("GPU") and (count := cuda_driver.gpus_present()):
         raise RuntimeError(
             f"This machine has {count} GPU(s), but TensorFlow can use none. Check that nvidia-smi "

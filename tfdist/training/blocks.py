@@ -35,6 +35,18 @@ class Block:
     source_rows: np.ndarray | None = None  # [step, row], where rows may come out of order.
 
 
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """One batch, for tracing."""
+
+    batch: list[tf.Tensor]
+    micro_batch_rows: int
+
+    def specs(self, divided: bool, rows_known: bool) -> list[tf.TensorSpec]:
+        rows = self.micro_batch_rows if divided else None
+        return specs_of([tensor[:rows] for tensor in self.batch], rows_known)
+
+
 def steps_per_block(replicas: Replicas, batch_bytes: int) -> int:
     # On a CPU, small blocks stay in cache and are reused by the allocator.
     limit = (4 if replicas.on_cpu else 64) << 20

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.backend import require_tensorflow_backend
 from tfdist.strategies import unused
 from tfdist.training.survey import Mode
 
@@ -13,6 +14,7 @@ _FIX = "Create (or load) and compile the model, with its optimizer and metrics, 
 
 
 def check_model(model: keras.Model, mode: Mode) -> None:
+    require_tensorflow_backend()
     if not isinstance(model, keras.Model):
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise TypeError(f"model is a {kind}. Pass a Keras 3 model, made with `import keras`.")
@@ -37,11 +39,11 @@ def check_scope(model: keras.Model, mode: Mode, caller: tf.distribute.Strategy |
                 "tfdist.one_device() as the strategy."
             )
 
-    parts = [("model", model.weights)]
+    parts = [("its weights", model.weights)]
     if mode != "predict":
-        parts.append(("the model's metrics", model.metrics_variables))
+        parts.append(("its metrics", model.metrics_variables))
     if mode == "train" and getattr(model, "optimizer", None) is not None:
-        parts.append(("the model's optimizer", model.optimizer.variables))
+        parts.append(("its optimizer", model.optimizer.variables))
     for name, variables in parts:
         for variable in variables:
             other = internals.variable_strategy(variable) or default

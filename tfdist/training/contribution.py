@@ -67,7 +67,7 @@ class Layout:
         for index, tensor in zip(self.dense, tensors, strict=False):
             gradients[index] = tensor
         for index, (values, indices) in zip(self.sparse, total.sparse, strict=True):
-            shape = tf.constant(self.weights[index].shape, tf.int64)
+            shape = tf.constant(list(self.weights[index].shape), tf.int64)
             gradients[index] = tf.IndexedSlices(values, indices, shape)
         return gradients, tensors[len(self.dense) :]
 

@@ -12,9 +12,9 @@ from tfdist import internals
 from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import Workers, workers_of
 from tfdist.training.adjustment import Adjustment
+from tfdist.training.blocks import Sample
 from tfdist.training.loop import Loop
 from tfdist.training.own_step import OwnStepProgram, has_own_step
-from tfdist.training.passes import Tensors
 from tfdist.training.program import Program
 from tfdist.training.running_metrics import RunningMetrics
 from tfdist.training.survey import Mode
@@ -41,7 +41,7 @@ class Engine:
         return engine
 
     def loop(
-        self, mode: Mode, element_spec: Any, sample: Tensors, limited: bool, adjustment: Adjustment
+        self, mode: Mode, element_spec: Any, sample: Sample, limited: bool, adjustment: Adjustment
     ) -> Loop:
         def key() -> Any:
             kinds = tf.nest.map_structure(lambda s: s and (s.dtype, s.shape.rank), element_spec)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfdist import internals
 from tfdist.log import log
-from tfdist.training.blocks import Division, from_transit, specs_of
+from tfdist.training.blocks import Division, Sample, from_transit
 from tfdist.training.passes import Tensors
 from tfdist.training.row_wise import overrides
 from tfdist.training.step import Work
@@ -38,7 +38,7 @@ class OwnStepProgram:
         variables: ReplicaVariables,
         mode: Mode,
         element_spec: Any,
-        sample: Tensors,
+        sample: Sample,
     ) -> None:
         self._model, self._variables, self._spec = model, variables, element_spec
         self._own_step = getattr(model, f"{mode}_step")
@@ -63,7 +63,7 @@ class OwnStepProgram:
         # This trace is never run. It makes the variables that the step creates on first use.
         def trace(rows_known: bool) -> Any:
             return tf.function(first_trace, autograph=False).get_concrete_function(
-                *specs_of(sample, rows_known)
+                *sample.specs(True, rows_known)
             )
 
         try:

@@ -142,7 +142,7 @@ class Passes:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(sources)
                 if not self.local_loss:
-                    model.add_loss(tf.unstack(tf.reduce_sum(outputs[-1], axis=0)))
+                    keras.Layer.add_loss(model, tf.unstack(tf.reduce_sum(outputs[-1], axis=0)))
                     loss = self._scaled(losses.tracked_loss(model, batch, y_pred, self._training))
             model.compute_metrics(batch.x, batch.y, y_pred, batch.sample_weight)
             if scope.written():

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.log import log
 from tfdist.training.adjustment import Adjustment
-from tfdist.training.blocks import Division, from_transit, specs_of
+from tfdist.training.blocks import Division, Sample, from_transit, specs_of
 from tfdist.training.compiler import Compiler
 from tfdist.training.contribution import Contribution
 from tfdist.training.passes import IndivisibleBatchError, Passes, Tensors
@@ -38,14 +38,14 @@ class Program:
         variables: ReplicaVariables,
         mode: Mode,
         element_spec: Any,
-        sample: Tensors,
+        sample: Sample,
         limited: bool,
         adjustment: Adjustment,
     ) -> None:
         """`limited` says whether the user has set a `micro_batch_size`."""
         self._model, self._variables, self._mode = model, variables, mode
-        self._spec, self._sample = element_spec, sample
-        self._survey = survey(model, mode, from_transit(element_spec, sample))
+        self._spec = element_spec
+        self._survey = survey(model, mode, from_transit(element_spec, sample.batch))
         self.fixed_rows = False
         self.output_dtypes: list[tf.DType] = []
 
@@ -54,10 +54,10 @@ class Program:
         if limited and self._survey.synchronized:
             reason = "micro-batches that run in turn cannot share synchronized BatchNormalization"
         try:
-            trial = self._trace(divided and not reason)
+            trial = self._trace(sample, divided and not reason)
         except IndivisibleBatchError as error:
             reason = str(error)
-            trial = self._trace(divided=False)
+            trial = self._trace(sample, divided=False)
         self.division: Division = "all or one" if self._survey.synchronized else "free"
         if reason or not divided:
             self.division = "whole"
@@ -70,7 +70,9 @@ class Program:
             trial is not None
             and not self._survey.synchronized
             and _allows_xla(model, variables.replicas.on_cpu)
-            and self._compiler.suits_xla("The model", trial, *specs_of(sample, rows_known=True))
+            and self._compiler.suits_xla(
+                "The model", trial, *sample.specs(divided and not reason, rows_known=True)
+            )
         )
         self._updater = Compiler(variables, model.run_eagerly)
         self._update = self._updater.function(
@@ -94,9 +96,9 @@ class Program:
         """What `step` returns, in the structure of the model's outputs."""
         return self.passes.carrier.put_together(outputs)
 
-    def _trace(self, divided: bool) -> Any:
+    def _trace(self, sample: Sample, divided: bool) -> Any:
         try:
-            return self._trace_trial(divided)
+            return self._trace_trial(sample, divided)
         except (TypeError, ValueError) as error:
             if divided and "out of scope" in str(error):
                 reason = "its loss or its metrics use tensors that `call` left on the model"
@@ -105,9 +107,9 @@ class Program:
                 raise
         # The survey, which knew the number of rows, succeeded. So the model reads `x.shape[0]`.
         self.fixed_rows = True
-        return self._trace(divided)
+        return self._trace(sample, divided)
 
-    def _trace_trial(self, divided: bool) -> Any:
+    def _trace_trial(self, sample: Sample, divided: bool) -> Any:
         self._compiler = Compiler(self._variables, self._model.run_eagerly)
         self.passes = Passes(
             self._model, self._variables, self._mode, self._spec, self._survey, divided
@@ -121,7 +123,7 @@ class Program:
         return (
             None
             if self._model.run_eagerly
-            else self.rehearse(specs_of(self._sample, self.fixed_rows))
+            else self.rehearse(sample.specs(divided, self.fixed_rows))
         )
 
     def rehearse(self, specs: Sequence[tf.TensorSpec]) -> Any:

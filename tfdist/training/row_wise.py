@@ -5,6 +5,7 @@ Only Keras's own are trusted. Any other may couple rows in a way that no test in
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import keras
@@ -49,13 +50,11 @@ def _is_row_wise(measure: keras.Loss | keras.Metric, lowest_rank: int) -> bool:
     function, options = internals.wrapped_function(measure)
     if function is None:
         return isinstance(measure, keras.Metric)  # Counts and sums, such as AUC's.
-    axis = options.get("axis", -1)
-    return (
-        _from_keras(function)
-        and getattr(function, "__name__", None) in _ROW_WISE_FUNCTIONS
-        and axis is not None
-        and all(each > 0 or -lowest_rank < each < 0 for each in np.atleast_1d(axis))
-    )
+    if not _from_keras(function) or getattr(function, "__name__", "") not in _ROW_WISE_FUNCTIONS:
+        return False
+    parameter = inspect.signature(function).parameters.get("axis")
+    axis = options.get("axis", parameter.default if parameter else -1)
+    return axis is not None and all(a > 0 or -lowest_rank < a < 0 for a in np.atleast_1d(axis))
 
 
 def _from_keras(definition: Any) -> bool:

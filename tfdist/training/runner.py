@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.seeds import mix
 from tfdist.training.adjustment import Adjustment, AdjustsOptimizer
-from tfdist.training.blocks import read_ahead, to_transit
+from tfdist.training.blocks import Sample, read_ahead, to_transit
 from tfdist.training.engine import Engine
 from tfdist.training.events import needs_every_step, shows_progress
 from tfdist.training.feeds.base import Cut, Feed
@@ -55,7 +55,7 @@ class Runner:
             _check_own_step(engine.model, mode, micro_batch_size, share, adjustment)
 
         rows = max((micro_batch_size or share) // feed.largest_group, 1) * feed.largest_group
-        sample = [to_transit(array[:rows], "CPU:0") for array in feed.sample()]
+        sample = Sample([to_transit(array, "CPU:0") for array in feed.sample()], rows)
         limited = micro_batch_size is not None
         self._loop = engine.loop(
             mode, feed.element_spec, sample, limited, adjustment or Adjustment()

@@ -12,7 +12,7 @@ from tfdist import internals
 from tfdist.data.pipeline import present
 from tfdist.training import losses
 from tfdist.training.compiler import operation_types
-from tfdist.training.row_wise import loss_is_row_wise, metrics_are_row_wise
+from tfdist.training.row_wise import loss_is_row_wise, metrics_are_row_wise, overrides
 
 Mode = Literal["train", "test", "predict"]
 
@@ -53,6 +53,11 @@ def survey(model: keras.Model, mode: Mode, sample: Any) -> Survey:
 
 
 def _examine(model: keras.Model, batch: losses.Batch, training: bool) -> Survey:
+    if batch.y is None and model.loss is not None and not overrides(model, "compute_loss"):
+        raise ValueError(
+            f"x has no targets, but model {model.name!r} was compiled with a loss. "
+            "Pass y, or data that yields (x, y)."
+        )
     y_pred = internals.call_model(model, batch.x, training)
     operations = set(operation_types(tf.compat.v1.get_default_graph()))
     internals.compute_loss(model, batch.x, batch.y, y_pred, batch.sample_weight, training)

@@ -38,6 +38,11 @@ class ReplicaVariables:
         own = getattr(stored, "values", (stored,))
         by_device = {_short_name(copy.device): copy for copy in own}
         if not all(_short_name(device) in by_device for device in devices):
+            if is_metric(variable):
+                raise ValueError(
+                    f"Metric variable {variable.path!r} was made outside the scope of model "
+                    f"{self._model.name!r}. Create metrics inside `with strategy.scope():`."
+                )
             # Made outside the scope: a loss's weight that a callback changes, say.
             self._borrowed.append(variable)
         copies = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -31,8 +32,11 @@ class Batches:
             raise ValueError(f"{name} never ends, and {steps_name} is None. Pass {steps_name}.")
         self.name, self.data = name, data
         self._steps, self._carry_on, self._transform = steps, carry_on, transform
-        self._adapter = internals.data_adapter(data, shuffle)
-        known = [each for each in (steps, self._adapter.num_batches) if each]
+        # Keras's reader would replay a generator's first batches in every epoch.
+        self._adapter = (
+            None if isinstance(data, Iterator) else internals.data_adapter(data, shuffle)
+        )
+        known = [each for each in (steps, self._adapter and self._adapter.num_batches) if each]
         self.steps_per_epoch: int | None = steps if steps and carry_on else min(known, default=None)
 
         self._pass = self._one_pass()
@@ -52,7 +56,7 @@ class Batches:
             if not more:
                 break
             done += more
-        if not self._carry_on:
+        if not self._carry_on and self._adapter:
             self.close()
 
     def close(self) -> None:
@@ -60,16 +64,17 @@ class Batches:
         self._rest = iter(())
 
     def _one_pass(self) -> Generator[Any, None, None]:
-        is_dataset = isinstance(self.data, tf.data.Dataset)
-        self._adapter.on_epoch_begin()
-        try:
-            for batch in self.data if is_dataset else self._adapter.get_numpy_iterator():
+        with contextlib.ExitStack() as cleanup:
+            batches = self.data
+            if self._adapter and not isinstance(batches, tf.data.Dataset):
+                self._adapter.on_epoch_begin()
+                cleanup.callback(self._adapter.on_epoch_end)
+                batches = self._adapter.get_numpy_iterator()
+            for batch in batches:
                 batch = tuple(batch) if isinstance(batch, list) else batch
                 arrays = as_arrays(batch, f"a batch of {self.name}", may_be_empty=True)
                 if len(present(arrays)[0]):
                     yield self._transform(arrays)
-        finally:
-            self._adapter.on_epoch_end()
 
 
 def _counted(items: Iterator[Any]) -> Generator[Any, None, int]:

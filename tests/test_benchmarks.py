@@ -1,0 +1,24 @@
+import pytest
+
+from benchmarks.__main__ import fault_in
+from tests.support import python
+
+
+@pytest.mark.processes
+def test_both_sides_run_and_a_ratio_is_printed():
+    options = "--models=tiny", "--setups=two-devices", "--peers=stock,loop", "--steps=100"
+    result = python("-m", "benchmarks", *options)
+    rows = result.stdout.splitlines()[1:]
+    assert result.returncode == 0 and [row.split()[0] for row in rows] == [
+        "tfdist",
+        "stock",
+        "loop",
+    ]
+    assert all("tfdist is" in row and "400 updates" in row for row in rows)
+
+
+def test_a_side_that_skips_work_or_does_not_learn_gets_no_ratio():
+    good = {"updates": 8, "expected_updates": 8, "losses": [2.0, 1.5, 1.0]}
+    assert fault_in(good) is None
+    assert fault_in({**good, "updates": 7}) == "7 updates, not 8"
+    assert "did not learn" in fault_in({**good, "losses": [2.0, 1.5, float("nan")]})

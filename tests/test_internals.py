@@ -1,0 +1,133 @@
+"""One test for each assumption about private parts of TensorFlow and Keras.
+
+Those about clusters (`multi_worker_strategy`, `place_in_cluster`, `post`, `fetch`) need several
+processes, and are what tests/training/test_cluster.py runs on.
+"""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, optimizers
+
+import tfdist
+from tests import cases
+from tests.support import ROOT, build_on, compiled, mlp
+from tfdist import internals
+
+
+def test_no_other_file_imports_private_modules():
+    pattern = re.compile(r"keras\.src|tensorflow\.python|tf\.__internal__")
+    users = [
+        path.name for path in (ROOT / "tfdist").rglob("*.py") if pattern.search(path.read_text())
+    ]
+    assert users == ["internals.py"]
+
+
+def test_a_scope_can_be_suspended():
+    strategy = tfdist.mirrored(2)
+    with strategy.scope():
+        with internals.outside_strategy():
+            assert not isinstance(tf.Variable(1.0), tf.distribute.DistributedValues)
+            assert not tf.distribute.has_strategy()
+        assert tf.distribute.get_strategy() is strategy
+
+
+def test_captured_variables_can_be_swapped():
+    first, second = tf.Variable(1.0), tf.Variable(10.0)
+    function = tf.function(lambda x: first.assign_add(x)).get_concrete_function(tf.TensorSpec([]))
+    assert function.captured_inputs[0] is first.handle
+    assert internals.call_with_captures(function, [tf.constant(2.0)], [second.handle]) == 12
+    assert first == 1
+
+
+def test_variables_know_their_strategy():
+    model = build_on(2, mlp)
+    assert len(internals.stored_variable(model.weights[0]).values) == 2
+    assert internals.variable_strategy(model.weights[0]) is model.distribute_strategy
+    assert internals.variable_strategy(keras.Variable(1.0)) is None
+
+
+def test_nested_layers_and_their_generators_are_found():
+    dropout = layers.Dropout(0.5, seed=3)
+    model = compiled(keras.Sequential([dropout]))
+    assert dropout in internals.all_layers(model)
+    (generator,) = internals.seed_generators(model)
+    assert internals.is_seed_state(generator.state) and generator.get_config()["seed"] == 3
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_dry_run_builds_but_changes_nothing(eager):
+    layer = layers.BatchNormalization()
+    internals.run_without_effect(lambda x: layer(x, training=True), tf.ones([2, 3]), eager)
+    assert layer.moving_mean.numpy().tolist() == [0, 0, 0]
+
+
+def test_compiled_losses_and_metrics():
+    model = build_on(None, cases.two_heads)
+    y_pred = internals.call_model(model, cases.NESTED_X, training=False)
+    total = internals.compute_loss(model, None, cases.NESTED_Y, y_pred, None, training=False)
+    model.compute_metrics(None, cases.NESTED_Y, y_pred)
+    terms = internals.loss_terms(model, cases.NESTED_Y, y_pred, None)
+    assert [(term.weight, term.tracker.name) for term in terms] == [
+        (2, "kind_loss"),
+        (0.5, "size_loss"),
+    ]
+    assert float(sum(t.weight * t.loss(t.y_true, t.y_pred) for t in terms)) == pytest.approx(
+        float(total)
+    )
+    measures = internals.compiled_losses(model)[1], internals.compiled_metrics(model)[1]
+    names = [internals.wrapped_function(each)[0].__name__ for each in measures]
+    assert names == ["mean_absolute_error", "mean_squared_error"]
+    assert internals.wrapped_function(keras.losses.Dice(axis=1))[1] == {"axis": 1}
+
+
+def test_each_compile_makes_a_new_loss_tracker():
+    model = mlp(metrics=["mae"])
+    first = internals.loss_tracker(model)
+    model.compile("sgd", "mse")
+    assert first.name == "loss" and internals.loss_tracker(model) is not first
+    assert internals.results_in_order(model, {"extra": 2, "loss": 1}) == [1, 2]
+
+
+def test_masks_and_logits_hang_on_tensors():
+    output = cases.tagger()(np.array([[1, 0, 0, 0, 0, 0]]))
+    assert getattr(output, internals.MASK).numpy().sum() == 1
+    np.testing.assert_allclose(tf.nn.softmax(getattr(output, internals.LOGITS)), output)
+
+
+def test_a_local_optimizer_shares_state_but_not_settings():
+    weight, optimizer = keras.Variable(0.0), optimizers.SGD(0.5, momentum=0.9)
+    optimizer.build([weight])
+    for _ in range(2):
+        internals.local_optimizer(optimizer, 2.0, {"momentum": 0.5}).apply(
+            [tf.constant(1.0)], [weight]
+        )
+    assert (float(weight), int(optimizer.iterations), optimizer.momentum) == (-2.5, 2, 0.9)
+    assert float(internals.learning_rate_source(optimizers.LossScaleOptimizer(optimizer))) == 0.5
+
+
+def test_process_wide_state():
+    keras.utils.set_random_seed(12)
+    tf.constant(0)
+    assert internals.global_seed() == 12
+    assert internals.devices_are_set_up() and not internals.op_determinism_enabled()
+
+
+def test_datasets():
+    rows = tf.data.Dataset.range(8)
+    assert internals.is_sharded(rows.shard(2, 0).batch(2)) and not internals.is_sharded(
+        rows.batch(2)
+    )
+    assert internals.data_adapter(rows.batch(2), shuffle=True).num_batches == 4
+
+
+def test_stock_callbacks(tmp_path):
+    assert not internals.watches_batches(keras.callbacks.TensorBoard(tmp_path))
+    model, backup = mlp(), keras.callbacks.BackupAndRestore(str(tmp_path), delete_checkpoint=False)
+    backup.set_model(model)
+    backup.on_epoch_end(2)
+    backup.on_train_begin()
+    assert internals.restored_epoch(model) == 3
