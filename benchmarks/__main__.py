@@ -16,7 +16,7 @@ from absl import app, flags
 from benchmarks.trial import RESULT_PREFIX, Trial
 from benchmarks.workloads import WORKLOADS
 
-SETUPS = ("one-device", "two-devices")
+SETUPS = ("one-device", "two-devices", "two-workers")
 _WITH_AND_WITHOUT_XLA = [{"steps_per_execution": 50, "jit_compile": jit} for jit in (False, True)]
 # Each peer's setups, and the `compile` options of which its best counts.
 PEERS: dict[str, tuple[tuple[str, ...], list[dict[str, Any]]]] = {
@@ -24,6 +24,7 @@ PEERS: dict[str, tuple[tuple[str, ...], list[dict[str, Any]]]] = {
     "tuned": (SETUPS[:1], _WITH_AND_WITHOUT_XLA),
     "tf-keras": (SETUPS, [{}, *_WITH_AND_WITHOUT_XLA]),
     "loop": (SETUPS, [{}]),
+    "one-worker": (SETUPS[2:], [{}]),  # tfdist again, on the cores of one of the two workers.
     "jax": (SETUPS[:1], [{"steps_per_execution": 10}]),
 }
 
@@ -41,6 +42,8 @@ _SECONDS_FOR_A_TRIAL = 900
 def measure(trial: Trial) -> dict[str, Any]:
     """Returns the trial's result, or {"failure": why} if it crashed or did not do the work."""
     command = [sys.executable, "-m", "benchmarks.trial", json.dumps(dataclasses.asdict(trial))]
+    if trial.setup == "two-workers" and trial.contender != "one-worker":
+        command = [sys.executable, "-m", "tfdist", "launch", "--workers=2", "--", *command]
     try:
         process = subprocess.run(
             command, capture_output=True, text=True, timeout=_SECONDS_FOR_A_TRIAL
@@ -73,13 +76,14 @@ def best(
 
 def report(name: str, result: dict[str, Any], ours: dict[str, Any]) -> None:
     if "failure" in result:
-        print(f"  {name:9} failed: {result['failure']}", flush=True)
+        print(f"  {name:10} failed: {result['failure']}", flush=True)
         return
+    first, *_, last = result["losses"]
     ratio = ours.get("rows_per_second", float("nan")) / result["rows_per_second"]
     print(
-        f"  {name:9} {result['rows_per_second']:11,.0f} rows/s on {result['device']}"
+        f"  {name:10} {result['rows_per_second']:11,.0f} rows/s on {result['device']}"
         f"   tfdist is {ratio:6.2f}x   first epoch {result['first_epoch_seconds']:5.1f} s"
-        f"   {result['updates']} updates   loss {result['losses'][0]:.3f} -> {result['losses'][-1]:.3f}",
+        f"   {result['updates']} updates   loss {first:.3f} -> {last:.3f}",
         flush=True,
     )
 

@@ -21,6 +21,9 @@ def train(
     rows = len(data[0])
     dataset = tf.data.Dataset.from_tensor_slices(data).shuffle(rows, seed=0).repeat()
     batches = dataset.batch(batch_size, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    batches = batches.with_options(options)
     iterator = iter(strategy.experimental_distribute_dataset(batches))
     with strategy.scope():
         model.optimizer.build(model.trainable_variables)

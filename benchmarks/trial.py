@@ -15,6 +15,7 @@ from typing import Any
 import tfdist
 from benchmarks.workloads import WORKLOADS
 from tfdist.extras import require
+from tfdist.launch.resources import allot
 
 EPOCHS = 4  # The first is not timed: it traces and compiles.
 RESULT_PREFIX = "RESULT "
@@ -44,6 +45,8 @@ class Clock:
 
 
 def run(trial: Trial) -> dict[str, Any]:
+    if trial.contender == "one-worker":
+        _take_one_workers_share()
     on_jax = trial.contender == "jax"
     os.environ["KERAS_BACKEND"] = "jax" if on_jax else "tensorflow"
     if on_jax:
@@ -73,7 +76,7 @@ def run(trial: Trial) -> dict[str, Any]:
         timer = keras.callbacks.LambdaCallback(
             on_epoch_end=lambda _, logs: clock.end_epoch(logs["loss"])
         )
-        fit = tfdist.fit if trial.contender == "tfdist" else type(model).fit
+        fit = tfdist.fit if trial.contender in ("tfdist", "one-worker") else type(model).fit
         fit(
             model, x, y, batch_size=workload.batch_size, epochs=EPOCHS, verbose=0, callbacks=[timer]
         )
@@ -85,6 +88,12 @@ def run(trial: Trial) -> dict[str, Any]:
         "expected_updates": steps * EPOCHS,
         "losses": clock.losses,
     }
+
+
+def _take_one_workers_share() -> None:
+    share = allot(2)[0]
+    os.environ.update({**share.environment, "TF_CONFIG": ""})
+    os.sched_setaffinity(0, share.cores)
 
 
 def _strategy(trial: Trial) -> Any:

@@ -17,7 +17,7 @@ _DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 @dataclasses.dataclass(frozen=True)
 class ImageData:
-    """Images are [row, height, width, channel]. Validation steers training; the test only scores."""
+    """Images are [row, height, width, channel]. Validation steers training; test only scores."""
 
     train: Examples
     validation: Examples

@@ -95,7 +95,12 @@ case(
 )
 case(
     "custom_loss_on_saturated_softmax",
-    lambda: classifier(loss=lambda y, p: losses.sparse_categorical_crossentropy(y, p)),
+    lambda: compiled(
+        layers.Dense(3, "softmax"),
+        optimizer=optimizers.SGD(1e-3),
+        loss=lambda y, p: losses.sparse_categorical_crossentropy(y, p),
+    ),
+    x=30 * X,
     y=LABELS,
 )
 case(

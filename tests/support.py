@@ -1,4 +1,4 @@
-"""Models, data and comparisons that many tests share. Plain Keras on one device is the reference."""
+"""Models, data and comparisons that many tests share. The reference is plain Keras."""
 
 import os
 import subprocess
@@ -39,7 +39,7 @@ def mlp(optimizer=None, **options):
 
 
 def one_weight(optimizer, **options):
-    """The loss is the mean of `w * x`, so `w`, which starts at 0, has the mean of `x` as gradient."""
+    """The loss is the mean of `w * x`, so the gradient is the mean of `x`. `w` starts at 0."""
     return compiled(
         layers.Dense(1, use_bias=False, kernel_initializer="zeros"),
         shape=(1,),

@@ -7,7 +7,7 @@ import pytest
 from tests.support import python
 
 SCRIPT = """
-import resource, sys
+import re, sys
 import keras, numpy as np, tfdist
 from keras import layers
 
@@ -18,12 +18,12 @@ with tfdist.one_device().scope():
     model.compile("sgd", sys.argv[3])
 x, y = np.ones((256, 64, 64, 1), "float32"), np.ones((256, 32), "float32")
 tfdist.fit(model, x, y, batch_size=batch_size, micro_batch_size=micro_batch_size, verbose=0)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
 """
 
 
 @pytest.mark.processes
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_follows_the_micro_batch():
     def megabytes(*arguments):
         return float(python("-c", SCRIPT, *arguments).stdout)

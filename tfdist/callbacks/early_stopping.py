@@ -18,6 +18,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
     though one of them can be the best. A monitor that does not exist is an error.
     """
 
+    patience: float
+
     def __init__(
         self,
         monitor: str = "val_loss",
@@ -56,9 +58,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
             validated = any(name.startswith("val_") for name in logs)
             if self.monitor.startswith("val_") and not validated and self._params.get("validates"):
                 return  # `validation_freq` skipped this epoch.
-            raise ValueError(
-                f"monitor={self.monitor!r} does not exist. Pass one of {', '.join(map(repr, logs))}."
-            )
+            known = ", ".join(map(repr, logs))
+            raise ValueError(f"monitor={self.monitor!r} does not exist. Pass one of {known}.")
         if self.best is not None and math.isnan(self.best):
             self.best = None  # Nothing compares as better than NaN.
         warmup: Warmup | None = self._params.get("warmup")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import weakref
 from typing import Any
 
@@ -62,7 +61,7 @@ class Warmup(keras.callbacks.Callback):
         self.steps = optional_whole_number("steps", steps, minimum=0)
         if steps is not None and epochs != _DEFAULT_EPOCHS:
             raise ValueError(f"epochs={epochs!r} and steps={steps!r} were both given. Pass one.")
-        if not isinstance(epochs, numbers.Real) or not 0 <= epochs < math.inf:
+        if not isinstance(epochs, int | float | np.number) or not 0 <= epochs < math.inf:
             raise ValueError(f"epochs={epochs!r} is not valid. Pass a number of at least 0.")
         one_of("rule", rule, ("auto", "linear", "sqrt", "none"))
         self.epochs, self.rule = epochs, rule
@@ -98,7 +97,8 @@ class Warmup(keras.callbacks.Callback):
         after = {} if self.rule == "none" else scaling.scaled_settings(before, rule, kappa)
         rate = self._rate()
         changes = [
-            f"learning_rate {rate * self._start:.4g} -> {rate * self._end:.4g} over {self._length} steps"
+            f"learning_rate {rate * self._start:.4g} -> {rate * self._end:.4g} "
+            f"over {self._length} steps"
         ]
         changes += [f"{name} {before[name]:.4g} -> {value:.4g}" for name, value in after.items()]
         log.info(

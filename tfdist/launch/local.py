@@ -34,7 +34,8 @@ class Failure:
     def __str__(self) -> str:
         if self.returncode > 0:
             return f"worker {self.worker} exited with code {self.returncode}"
-        return f"worker {self.worker} was ended by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
+        number = -self.returncode
+        return f"worker {self.worker} was ended by signal {number} ({signal.strsignal(number)})"
 
 
 def run_workers(

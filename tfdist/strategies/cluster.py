@@ -49,7 +49,9 @@ def _parse(config: Any) -> Cluster | None:
     for name, addresses in listed.items():
         if not isinstance(addresses, list) or not all(map(_is_address, addresses)):
             raise ValueError(f"{name!r} must be a list of 'host:port', not {addresses!r}")
-    jobs = {name: listed[name] for name in ("chief", "worker") if name in listed}
+    jobs: dict[str, list[str]] = {
+        name: listed[name] for name in ("chief", "worker") if name in listed
+    }
     if len(jobs.get("chief", ())) > 1:
         raise ValueError("there can be only one chief")
 

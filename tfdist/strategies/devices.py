@@ -69,7 +69,7 @@ def named_device(argument: str, name: object) -> str:
 
 
 def device_type(name: str) -> str:
-    return tf.DeviceSpec.from_string(name).device_type
+    return str(tf.DeviceSpec.from_string(name).device_type)
 
 
 def are_whole_gpus(devices: Sequence[str]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -26,7 +26,11 @@ def get_strategy(name: str = "auto") -> tf.distribute.Strategy:
             `TF_CONFIG` describes, or else every GPU, or else every virtual CPU. It raises where
             GPUs are present but unusable.
     """
-    factories = {"one_device": one_device, "mirrored": mirrored, "multi_worker": multi_worker}
+    factories: dict[str, Callable[[], tf.distribute.Strategy]] = {
+        "one_device": one_device,
+        "mirrored": mirrored,
+        "multi_worker": multi_worker,
+    }
     one_of("name", name, ("auto", *factories))
     devices = best_devices()
     kind = device_type(devices[0])
@@ -72,13 +76,13 @@ def mirrored(devices: int | Sequence[str] | None = None) -> tf.distribute.Mirror
 def multi_worker() -> tf.distribute.MultiWorkerMirroredStrategy:
     """A strategy over every device of every worker in `TF_CONFIG`. It waits for them all.
 
-    The first call must come before any tensor or model is made. Later ones return the same strategy.
+    The first call must come before any tensor or model is made. Later ones return the same object.
     """
     cluster = find_cluster()
     if cluster is None:
         raise RuntimeError(
-            "multi_worker() found no cluster of several workers in TF_CONFIG. Start the script with "
-            "`tfdist launch --workers N -- python ...`, or let tfdist.get_strategy() choose."
+            "multi_worker() found no cluster of several workers in TF_CONFIG. Start the script "
+            "with `tfdist launch --workers N -- python ...`, or let tfdist.get_strategy() choose."
         )
     if internals.devices_are_set_up():
         raise RuntimeError(

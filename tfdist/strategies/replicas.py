@@ -89,8 +89,8 @@ class Replicas:
                 return own
             if like.dtype == tf.string:
                 raise TypeError(
-                    "A custom compute_loss, loss or metric needs strings from the whole batch, which "
-                    "workers cannot exchange. Turn them into ids in the input pipeline."
+                    "A custom compute_loss, loss or metric needs strings from the whole batch, "
+                    "which workers cannot exchange. Turn them into ids in the input pipeline."
                 )
             # Each worker writes its rows into zeros, and the sum is the whole.
             rank = self.workers.rank

@@ -23,7 +23,7 @@ class AdjustsOptimizer(Protocol):
         """Called once by `fit`, after `set_model` and before `on_train_begin`."""
 
     def advance(self, steps: int) -> np.ndarray:
-        """For each of the next `steps` steps, factors for the learning rate and for the velocity."""
+        """For each of the next `steps` steps, factors for the learning rate and the velocity."""
 
     def add_to_logs(self, logs: dict[str, Any]) -> None:
         """Adds the values in effect to an epoch's logs."""

@@ -70,7 +70,7 @@ def _describe(loss: Any) -> str:
 
 
 def _settings(part: Any) -> str:
-    """Its plain public attributes. `get_config` would be fuller, but subclasses need not have one."""
+    """Its plain public attributes. `get_config` is fuller, but a subclass may have none."""
     plain = {
         name: getattr(value, "__name__", value)
         for name, value in getattr(part, "__dict__", {}).items()

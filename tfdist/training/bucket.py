@@ -36,7 +36,7 @@ class Bucket:
         return self.pack([None] * len(self.specs))
 
     def unpack(self, packed: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        tensors = {}
+        tensors: dict[int, tf.Tensor] = {}
         for group, flat in zip(self._groups, packed, strict=True):
             shapes = [self.specs[index].shape for index in group]
             pieces = (

@@ -10,7 +10,10 @@ from tfdist.backend import require_tensorflow_backend
 from tfdist.strategies import unused
 from tfdist.training.survey import Mode
 
-_FIX = "Create (or load) and compile the model, with its optimizer and metrics, inside one `with strategy.scope():` block."
+_FIX = (
+    "Create (or load) and compile the model, with its optimizer and metrics, "
+    "inside `with strategy.scope():`."
+)
 
 
 def check_model(model: keras.Model, mode: Mode) -> None:
@@ -34,8 +37,8 @@ def check_scope(model: keras.Model, mode: Mode, caller: tf.distribute.Strategy |
         wanted = caller or (unused.waiting() if mode == "train" else None)
         if wanted is not None and wanted.num_replicas_in_sync > 1:
             raise ValueError(
-                f"model {model.name!r} was built outside the scope of the {_describe(wanted)}, so it "
-                f"would run on one device. {_FIX} To use one device on purpose, take "
+                f"model {model.name!r} was built outside the scope of the {_describe(wanted)}, "
+                f"so it would run on one device. {_FIX} To use one device on purpose, take "
                 "tfdist.one_device() as the strategy."
             )
 

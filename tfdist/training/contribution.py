@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tfdist.training.bucket import Bucket
 
-Gradient = tf.Tensor | tf.IndexedSlices | None
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 
 
 class Contribution(NamedTuple):
@@ -73,10 +73,11 @@ class Layout:
 
 
 def weighted_change(
-    variable: keras.Variable, before: tf.Tensor, after: tf.Tensor, share: tf.Tensor
+    variable: keras.Variable, values: tuple[tf.Tensor, tf.Tensor], share: tf.Tensor
 ) -> tf.Tensor:
     """Changes are averaged by rows, unless the variable asks for their sum."""
     dtype = _change_dtype(variable)
+    before, after = values
     change = tf.cast(after, dtype) - tf.cast(before, dtype)
     return change if variable.aggregation == "sum" else change * tf.cast(share, dtype)
 

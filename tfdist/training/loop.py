@@ -124,7 +124,7 @@ class Loop:
             with tf.device(_HOST):
                 rows = spans[index]
                 share = tf.cast((rows[1] - rows[0]) / spans[-1, 1], tf.float32)
-                own_keys = keys + [index + 1, 0]
+                own_keys = tf.add(keys, [index + 1, 0])
             device = devices[replica]
             data = [_on(device, leaf) for leaf in leaves[slot * width : (slot + 1) * width]]
             stacked.append(

@@ -79,16 +79,16 @@ def tracked_loss(
             part = tf.cast(value, floatx) * tf.cast(fraction, floatx)
             track(term.tracker, part)
             parts.append(part if term.weight is None else part * tf.cast(term.weight, floatx))
-        parts += [weighted_extra(extra, share) for extra in model.losses]
+        parts += [weighted_extra(extra, y_pred, share) for extra in model.losses]
         total = sum(parts[1:], parts[0])
     track(internals.loss_tracker(model), total)
     return total
 
 
-def weighted_extra(extra: tf.Tensor, share: tf.Tensor | float) -> tf.Tensor:
+def weighted_extra(extra: tf.Tensor, y_pred: Any, share: tf.Tensor | float) -> tf.Tensor:
     """This part of a regulariser, or of a term that a layer passed to `add_loss`."""
     extra = tf.cast(extra, keras.config.floatx())
-    if extra.shape.rank and extra.shape[0] is None:
+    if extra.shape.rank and extra.shape[:1] == present(y_pred)[0].shape[:1]:
         return tf.reduce_sum(extra)  # It has a value for each row, and Keras adds those up.
     # A regulariser is the same in every part, and any other term is taken as a mean over rows.
     return tf.reduce_sum(extra) * tf.cast(share, extra.dtype)

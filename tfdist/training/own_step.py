@@ -57,8 +57,11 @@ class OwnStepProgram:
             return
 
         def first_trace(*data: tf.Tensor) -> Tensors:
-            logs = replicas.run_together(lambda _: self._own_step(from_transit(element_spec, data)))
-            return self._log_values(logs[0])
+            def run(_: int) -> Any:
+                with tf.variable_creator_scope(_create_at_once):
+                    return self._own_step(from_transit(element_spec, data))
+
+            return self._log_values(replicas.run_together(run)[0])
 
         # This trace is never run. It makes the variables that the step creates on first use.
         def trace(rows_known: bool) -> Any:
@@ -110,6 +113,12 @@ class OwnStepProgram:
         ):
             for copy in each:
                 copy.assign(total / replicas.count)
+
+
+def _create_at_once(create: Any, **options: Any) -> tf.Variable:
+    # TensorFlow cannot lift the initial value of a mirrored variable out of a trace afterwards.
+    with tf.init_scope():
+        return create(**options)
 
 
 class _SeedScope(ReplicaScope):

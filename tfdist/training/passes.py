@@ -93,7 +93,7 @@ class Passes:
 
             # Every micro-batch must start from the same state, so its writes wait for the update.
             state = [] if self._alone else scope.written()
-            changes = [weighted_change(each, *scope.rewind(each), share) for each in state]
+            changes = [weighted_change(each, scope.rewind(each), share) for each in state]
         if not hasattr(self, "layout"):
             self.layout = Layout(
                 self._weights,
@@ -161,7 +161,7 @@ class Passes:
 
     def _outputs(self, y_pred: Any, scope: ReplicaScope, share: tf.Tensor) -> Tensors:
         """The predictions, followed by one row that holds the `add_loss` terms."""
-        terms = [losses.weighted_extra(term, share) for term in scope.losses]
+        terms = [losses.weighted_extra(term, y_pred, share) for term in scope.losses]
         added = tf.convert_to_tensor([terms], keras.config.floatx())
         return [*self.carrier.take_apart(y_pred), added]
 

@@ -126,7 +126,7 @@ class Step:
         ]
 
     def _each(self, work: Work, function: Callable[[int, MicroBatch], T]) -> list[T]:
-        """Calls `function` for each micro-batch: side by side across replicas, in turn within one."""
+        """Calls `function` for each micro-batch: replicas side by side, each taking its in turn."""
         micro_batches = work.micro_batches
         if self._synchronized and work.count > 1:
             with self._compiler.inline():

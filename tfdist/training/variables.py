@@ -109,7 +109,7 @@ class ReplicaScope(keras.StatelessScope):
             stream = mix(0, len(self._keyed)) if seed is None else mix(1, seed % 2**63)
             self._keyed.add(id(variable))
             if self._key is not None:
-                self._at_top(lambda: copy.assign(self._key + [int(stream[0]) >> 33, 0]))
+                self._at_top(lambda: copy.assign(tf.add(self._key, [int(stream[0]) >> 33, 0])))
         return copy
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:

@@ -120,9 +120,10 @@ class StreamFeed:
     def _checked(self, batch: Any) -> Arrays:
         arrays, specs = present(batch), present(self.element_spec)
         if len(arrays) != len(specs) or not all(map(_fits, arrays, specs)):
+            found = tf.nest.map_structure(_spec, batch)
             raise ValueError(
-                f"The batches of {self._batches.name} differ: {tf.nest.map_structure(_spec, batch)} "
-                f"came after {self.element_spec}. Give them all one structure, rank and kind of dtype."
+                f"The batches of {self._batches.name} differ: {found} came after "
+                f"{self.element_spec}. Give them all one structure, rank and kind of dtype."
             )
         return [
             a.astype(s.dtype.as_numpy_dtype, copy=False) for a, s in zip(arrays, specs, strict=True)
