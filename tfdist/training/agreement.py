@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import Workers
 
 _WEIGHTS = "the model's weights"
@@ -91,11 +92,19 @@ def _checksum(variable: keras.Variable) -> float:
     return float(np.abs(np.asarray(variable.numpy(), np.float64)).sum())
 
 
-def adopt_chiefs_state(model: keras.Model, workers: Workers) -> None:
-    """A callback may have restored weights on the chief alone. Then the others follow."""
+def follow_first_replica(model: keras.Model, replicas: Replicas) -> None:
+    """Makes every replica's weights and optimizer equal to the first's, to the last bit.
+
+    A callback may have restored them on the chief alone. And a GPU adds up a sparse gradient in no
+    fixed order, so its replicas round an embedding's update differently.
+    """
+    variables = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
+    if len(replicas.devices) > 1 and not replicas.on_cpu:
+        for variable in variables:
+            variable.assign(variable.value.read_value())
+    workers = replicas.workers
     if workers.count == 1:
         return
-    variables = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
     checksums = workers.meet("the start or end of training", list(map(_checksum, variables)))
     for index, variable in enumerate(variables):
         if len({repr(each[index]) for each in checksums}) > 1:

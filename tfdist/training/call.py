@@ -33,7 +33,7 @@ class Call:
         seed: int,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        self.workers = engine.replicas.workers
+        self.replicas, self.workers = engine.replicas, engine.replicas.workers
         self._engine, self._mode, self._cleanup = engine, mode, cleanup
         self._micro_batch_size = micro_batch_size
         self._feeds: dict[inputs.Names, Feed] = {}

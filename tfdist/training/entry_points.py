@@ -11,7 +11,7 @@ import keras
 from tfdist import internals
 from tfdist.arguments import whole_number
 from tfdist.training.adjustment import find_adjuster
-from tfdist.training.agreement import adopt_chiefs_state
+from tfdist.training.agreement import follow_first_replica
 from tfdist.training.call import begin
 from tfdist.training.feeds import inputs
 from tfdist.training.runner import Runner
@@ -100,7 +100,7 @@ def fit(
 
         model.stop_training = False
         callbacks.on_train_begin()
-        adopt_chiefs_state(model, call.workers)
+        follow_first_replica(model, call.replicas)
         first_epoch = call.workers.meet("the first epoch", internals.restored_epoch(model))[0]
         last_logs = None
         for epoch in range(first_epoch or initial_epoch, epochs):
@@ -125,7 +125,7 @@ def fit(
         if model.optimizer is not None and last_logs is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(last_logs)
-        adopt_chiefs_state(model, call.workers)
+        follow_first_replica(model, call.replicas)
     return model.history
 
 
