@@ -49,7 +49,8 @@ class Sample:
 
 def steps_per_block(replicas: Replicas, batch_bytes: int) -> int:
     # On a CPU, small blocks stay in cache and are reused by the allocator.
-    limit = (4 if replicas.on_cpu else 64) << 20
+    # On a cluster, each call from Python costs messages between the workers.
+    limit = (64 if not replicas.on_cpu else 4 if replicas.workers.count == 1 else 16) << 20
     return min(max(limit // max(batch_bytes, 1), 1), MAX_STEPS)
 
 

@@ -23,6 +23,7 @@ from tfdist.training.survey import Mode
 
 # Long enough to hide Python, and short enough for a live progress bar and a prompt Ctrl-C.
 _SECONDS_PER_CALL = 0.25
+_SECONDS_PER_CALL_ON_A_CLUSTER = 1.0
 _LONG_EPOCH = 256
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
@@ -63,6 +64,8 @@ class Runner:
         self._cut = Cut(self._loop.program.division, micro_batch_size, replicas.count)
         self._metrics = None if mode == "predict" else engine.metrics()
         self._steps_per_call = 1
+        alone = replicas.workers.count == 1
+        self._seconds_per_call = _SECONDS_PER_CALL if alone else _SECONDS_PER_CALL_ON_A_CLUSTER
         self.predictions = Predictions(self._loop.program.structured, replicas)
 
     def run_epoch(
@@ -97,7 +100,7 @@ class Runner:
                     started = time.perf_counter()
                     outputs = run(first, last, adjuster.advance(last - first) if adjuster else None)
                     seconds_per_step = (time.perf_counter() - started) / (last - first)
-                    self._steps_per_call = max(int(_SECONDS_PER_CALL / seconds_per_step), 1)
+                    self._steps_per_call = max(int(self._seconds_per_call / seconds_per_step), 1)
                     done += last - first
                     if mode == "predict":
                         logs = {"outputs": self.predictions.add(outputs, block, first, last)}
