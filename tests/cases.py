@@ -39,7 +39,9 @@ def tagger(mask_zero=True, **options):
 
 # Optimizers and their options.
 
-for _name in "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop".split():  # noqa: SIM905
+for (
+    _name
+) in "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Muon Nadam RMSprop".split():  # noqa: SIM905
     case(_name, lambda name=_name: mlp(getattr(optimizers, name)(0.01)))
 for _options in (
     {"nesterov": True, "weight_decay": 0.1},
@@ -137,6 +139,7 @@ def regularised(**options):
 
 
 case("regularisers", regularised)
+case("only_add_loss", lambda: regularised(loss=None), y=None)
 case("regularisers_and_dice", lambda: regularised(loss=losses.Dice()), y=BITS)
 
 # Masks and sparse gradients.

@@ -5,8 +5,8 @@ import tensorflow as tf
 from keras import layers
 
 import tfdist
-from tests.cases import X, Y
-from tests.support import build_on, mlp
+from tests.cases import X, Y, classifier
+from tests.support import ON_GPU, build_on, mlp
 
 PIPELINE = tfdist.data.from_arrays((X[:32], Y[:32]), 16, groups=8)
 DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
@@ -46,6 +46,15 @@ def test_bad_arguments_change_nothing(model, data, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tfdist.fit(model, *data, **{"verbose": 0, **options})
     np.testing.assert_equal(model.get_weights(), before)
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU such a label gives NaN, as in Keras")
+@pytest.mark.parametrize("label", [np.int32(-1), np.uint8(3), np.float32(7)])
+def test_a_label_out_of_range_is_named_before_it_spoils_the_weights(label):
+    model = build_on(2, classifier)
+    with pytest.raises(ValueError, match=f"y holds the label {label}, .*classes 0 to 2"):
+        tfdist.fit(model, X, np.append(np.zeros(len(X) - 1, label.dtype), label), verbose=0)
+    assert np.isfinite(model.get_weights()[0]).all()
 
 
 def test_not_compiled():

@@ -89,6 +89,13 @@ def test_noise_is_new_for_each_micro_batch_step_and_call(draw):
     np.testing.assert_array_equal(draws[2], draws[3])
 
 
+@pytest.mark.parametrize("xla", [False, True])
+def test_replicas_draw_apart_with_tf_random_too(xla):
+    model = build_on(4, lambda: compiled(Noise(lambda shape, _: tf.random.normal(shape))))
+    model.supports_jit = xla
+    assert len(np.unique(tfdist.predict(model, np.zeros((8, 4)), batch_size=4, verbose=0))) == 32
+
+
 def test_layers_with_one_seed_draw_alike_and_others_apart():
     def build():
         x = keras.Input((64,))
@@ -154,6 +161,14 @@ def test_micro_batches_hold_whole_groups_and_each_row_once(groups, micro_batch_s
 
     predictions = tfdist.predict(model, data, micro_batch_size=micro_batch_size, verbose=0)
     assert_close(predictions, rows * model.get_weights()[0])
+
+
+def test_validation_arrays_keep_the_pipelines_runs_whole():
+    seen, rows = [], np.arange(16.0)[:, None]
+    model = build_on(3, lambda: compiled(Recorder(seen), layers.Dense(1), shape=(1,)))
+    data = tfdist.data.from_arrays((rows, rows), 16, groups=4)
+    tfdist.fit(model, data, validation_data=(rows, rows), verbose=0)
+    assert list(map(len, seen)) == [8] * 4
 
 
 def test_fit_sees_the_batches_of_the_pipelines_dataset():

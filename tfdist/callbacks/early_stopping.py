@@ -8,7 +8,6 @@ from typing import Any
 import keras
 
 from tfdist.arguments import one_of, whole_number
-from tfdist.callbacks.warmup import Warmup
 
 
 class EarlyStopping(keras.callbacks.EarlyStopping):
@@ -62,9 +61,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
             raise ValueError(f"monitor={self.monitor!r} does not exist. Pass one of {known}.")
         if self.best is not None and math.isnan(self.best):
             self.best = None  # Nothing compares as better than NaN.
-        warmup: Warmup | None = self._params.get("warmup")
         patience = self.patience
-        warming_up = warmup is not None and warmup.warming_up
+        warming_up = self._params.get("warming_up")
         if warming_up:
             self.patience = math.inf
         super().on_epoch_end(epoch, logs)

@@ -124,7 +124,7 @@ class Warmup(keras.callbacks.Callback):
             )
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.warming_up = self._step < self._length
+        self.params["warming_up"] = self._step < self._length  # All callbacks share `params`.
 
     def add_to_logs(self, logs: dict[str, Any]) -> None:
         factor = self._factors(np.array([self._step - 1]))[0]

@@ -45,6 +45,7 @@ class Order(abc.ABC):
     """Maps (seed, epoch, step) to rows. A seed of None stands for source order."""
 
     largest_group: int
+    run_length = 1  # That of groups which follow from position alone.
     regular: bool  # Whether all batches but an epoch's last are cut alike.
 
     def __init__(self, num_rows: int, batch_size: int) -> None:
@@ -74,7 +75,7 @@ class EqualGroups(Order):
 
     def __init__(self, num_rows: int, batch_size: int, group_size: int = 1) -> None:
         super().__init__(num_rows, batch_size)
-        self.largest_group = group_size
+        self.largest_group = self.run_length = group_size
 
     def steps_per_epoch(self, shuffled: bool) -> int:
         return -(-self.num_rows // self.batch_size)

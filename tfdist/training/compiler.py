@@ -10,12 +10,15 @@ import tensorflow as tf
 
 from tfdist import internals
 from tfdist.log import log
+from tfdist.seeds import mix
 from tfdist.training.variables import ReplicaVariables
 
 # XLA's CPU convolutions take up to 2.7 times as long as TensorFlow's.
 _SLOW_ON_CPU = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 # XLA pads results whose size depends on the data, and some later operations ignore the padding.
 _DATA_DEPENDENT_SHAPES = ("Where", "Unique", "UniqueV2", "DynamicPartition")
+# How the names of stateful random operations begin.
+TF_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
 
 Specs = tuple[tf.TensorSpec, ...]
 
@@ -27,7 +30,8 @@ class Compiler:
         self.variables = variables
         self.inlined = eager
         self.xla = False
-        self.traces: list[Any] = []
+        self.operations: set[str] = set()
+        self.captured: list[tf.Tensor] = []
 
     def function(self, python_function: Callable[..., Any]) -> ReplicaFunction:
         return ReplicaFunction(self, python_function)
@@ -48,13 +52,12 @@ class Compiler:
         random numbers than plain TensorFlow does.
         """
         replicas = self.variables.replicas
-        used = {kind for trace in self.traces for kind in operation_types(trace.graph)}
+        used = self.operations
         if replicas.on_cpu and used.intersection(_SLOW_ON_CPU):
             return False
-        captured = [tensor for trace in self.traces for tensor in trace.captured_inputs]
         if culprits := used.intersection(_DATA_DEPENDENT_SHAPES):
             reason = f"it has shapes that depend on the data ({', '.join(sorted(culprits))})"
-        elif any(t.dtype == tf.resource and not self.variables.knows(t) for t in captured):
+        elif any(t.dtype == tf.resource and not self.variables.knows(t) for t in self.captured):
             reason = "it uses a table or a variable that is not Keras's"
         else:
             compiled = tf.function(lambda *each: trial(*each), jit_compile=True, autograph=False)
@@ -78,8 +81,9 @@ class ReplicaFunction:
     def __init__(self, compiler: Compiler, python_function: Callable[..., Any]) -> None:
         self._compiler = compiler
         self._python_function = python_function
-        self._plain: dict[Specs, Any] = {}
-        self._with_xla: dict[Specs, Any] = {}
+        self._plain: dict[tuple[int, Specs], Any] = {}
+        self._with_xla: dict[tuple[int, Specs], Any] = {}
+        self._uses_tf_random = False
 
     def __call__(self, replica: int, *arguments: Any) -> Any:
         variables = self._compiler.variables
@@ -87,37 +91,46 @@ class ReplicaFunction:
         if self._compiler.inlined:
             with tf.device(device):
                 return self._python_function(replica, *arguments)
-        function = self._traced(arguments)
+        # `tf.random` fixes its seeds in the trace, so replicas that shared one would draw alike.
+        function = self._traced(replica if self._uses_tf_random else 0, arguments)
         captures = [variables.handle_on(replica, tensor) for tensor in function.captured_inputs]
         with tf.device(device):
             return internals.call_with_captures(function, tf.nest.flatten(arguments), captures)
 
-    def _traced(self, arguments: tuple[Any, ...]) -> Any:
+    def _traced(self, stream: int, arguments: tuple[Any, ...]) -> Any:
         specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in tf.nest.flatten(arguments))
+        layout = tf.nest.map_structure(lambda _: None, arguments)
 
         def trace(body: Callable[..., Any], **options: Any) -> Any:
             body.__name__ = self._python_function.__name__
             with tf.device(None):
                 return tf.function(body, autograph=False, **options).get_concrete_function(*specs)
 
-        if specs not in self._plain:
-            layout = tf.nest.map_structure(lambda _: None, arguments)
-            self._plain[specs] = trace(
-                lambda *flat: self._python_function(0, *tf.nest.pack_sequence_as(layout, flat)),
-                # Inlined, micro-batches would run side by side and all hold memory at once.
-                experimental_attributes={"_noinline": True},
-            )
-            self._compiler.traces.append(self._plain[specs])
-        plain = self._plain[specs]
+        def body(*flat: tf.Tensor) -> Any:
+            graph = tf.compat.v1.get_default_graph()
+            if graph.seed is not None:
+                rank = self._compiler.variables.replicas.workers.rank
+                graph.seed = int(mix(abs(graph.seed), rank, stream)[0]) >> 33
+            return self._python_function(0, *tf.nest.pack_sequence_as(layout, flat))
+
+        key = stream, specs
+        if key not in self._plain:
+            # Inlined, micro-batches would run side by side and all hold memory at once.
+            self._plain[key] = trace(body, experimental_attributes={"_noinline": True})
+            used = operation_types(self._plain[key].graph)
+            self._uses_tf_random = any(kind.startswith(TF_RANDOM) for kind in used)
+            self._compiler.operations |= used
+            self._compiler.captured += self._plain[key].captured_inputs
+        plain = self._plain[key]
         if not self._compiler.xla:
             return plain
-        if specs not in self._with_xla:
-            self._with_xla[specs] = trace(lambda *flat: plain(*flat), jit_compile=True)
-        return self._with_xla[specs]
+        if key not in self._with_xla:
+            self._with_xla[key] = trace(lambda *flat: plain(*flat), jit_compile=True)
+        return self._with_xla[key]
 
 
-def operation_types(graph: tf.Graph) -> Iterator[str]:
-    """The type of each operation in `graph` and in the functions that it calls."""
+def operation_types(graph: tf.Graph) -> set[str]:
+    """The types of the operations in `graph` and in the functions that it calls."""
     definition = graph.as_graph_def()
-    for nodes in (definition.node, *(f.node_def for f in definition.library.function)):
-        yield from (node.op for node in nodes)
+    bodies = definition.node, *(function.node_def for function in definition.library.function)
+    return {node.op for nodes in bodies for node in nodes}

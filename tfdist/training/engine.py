@@ -45,9 +45,11 @@ class Engine:
     ) -> Loop:
         def key() -> Any:
             kinds = tf.nest.map_structure(lambda s: s and (s.dtype, s.shape.rank), element_spec)
-            frozen = [layer.trainable for layer in internals.all_layers(self.model)]
+            flags = [
+                (layer.trainable, layer.supports_jit) for layer in internals.all_layers(self.model)
+            ]
             weights = map(id, self.model.trainable_weights)
-            return mode, limited, adjustment, repr(kinds), *frozen, *weights
+            return mode, limited, adjustment, repr(kinds), *flags, *weights
 
         if key() not in self._loops:
             shared = self.model, self.variables, mode, element_spec, sample

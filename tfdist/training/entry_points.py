@@ -10,6 +10,7 @@ import keras
 
 from tfdist import internals
 from tfdist.arguments import whole_number
+from tfdist.data.pipeline import Pipeline
 from tfdist.training.adjustment import find_adjuster
 from tfdist.training.agreement import follow_first_replica
 from tfdist.training.call import begin
@@ -81,12 +82,11 @@ def fit(
                 inputs.VALIDATION,
                 batch_size=validation_batch_size,
                 steps=validation_steps,
+                run_length=x.order.run_length if isinstance(x, Pipeline) else 1,
             )
         callbacks = call.callbacks(callbacks, verbose, epochs, feed)
         adjuster = find_adjuster(callbacks.callbacks)
-        callbacks.set_params(
-            {**callbacks.params, "validates": bool(validation_feed), "warmup": adjuster}
-        )
+        callbacks.set_params({**callbacks.params, "validates": validation_feed is not None})
         adjustment = (
             adjuster.plan(feed.batch_size, feed.steps_per_epoch, initial_epoch)
             if adjuster

@@ -31,6 +31,7 @@ class OwnStepProgram:
 
     division: Division = "every replica"
     xla = fusable = False
+    label_ranges = ()
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ class Program:
         fixed_rows: Whether the model must be traced anew for each number of rows.
         xla: Whether the passes use XLA, wherever shapes are regular.
         fusable: Whether XLA can take the whole loop.
+        label_ranges: What to check on the host.
         output_dtypes: Those of the tensors that `step` returns.
     """
 
@@ -74,6 +75,7 @@ class Program:
                 "The model", trial, *sample.specs(divided and not reason, rows_known=True)
             )
         )
+        self.label_ranges = self._survey.label_ranges if variables.replicas.on_cpu else ()
         self._updater = Compiler(variables, model.run_eagerly)
         self._update = self._updater.function(
             Update(model, variables, self.passes, adjustment).update

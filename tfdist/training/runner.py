@@ -16,6 +16,7 @@ from tfdist.training.blocks import Sample, read_ahead, to_transit
 from tfdist.training.engine import Engine
 from tfdist.training.events import needs_every_step, shows_progress
 from tfdist.training.feeds.base import Cut, Feed
+from tfdist.training.labels import check_labels
 from tfdist.training.own_step import has_own_step
 from tfdist.training.predictions import Predictions
 from tfdist.training.running_metrics import as_python
@@ -86,7 +87,9 @@ class Runner:
 
         done = 0
         outputs: list[tf.Tensor] = []
-        with contextlib.closing(read_ahead(self._feed.blocks(epoch, self._cut))) as blocks:
+        ranges = self._loop.program.label_ranges
+        checked = (check_labels(ranges, block) for block in self._feed.blocks(epoch, self._cut))
+        with contextlib.closing(read_ahead(checked)) as blocks:
             for block in blocks:
                 run = self._loop.bind(block, self._seed, (epoch << 32) + done, long_epochs)
                 first = 0
@@ -137,7 +140,7 @@ class Runner:
         returned: dict[str, Any] = as_python(
             self._loop.program.structured([each[-1] for each in outputs])
         )
-        return {name: logs.get(name, value) for name, value in returned.items()}
+        return logs if logs.keys() == returned.keys() else returned
 
 
 def _check_groups_fit(feed: Feed, limit: int | None, share: int, replicas: int, mode: Mode) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import keras
@@ -11,13 +12,14 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.data.pipeline import present
 from tfdist.training import losses
-from tfdist.training.compiler import operation_types
+from tfdist.training.compiler import TF_RANDOM, operation_types
+from tfdist.training.labels import LabelRange, label_ranges
 from tfdist.training.row_wise import loss_is_row_wise, metrics_are_row_wise, overrides
 
 Mode = Literal["train", "test", "predict"]
 
 # These give another result when a forward pass is run again.
-_UNREPEATABLE = ("Random", "TruncatedNormal", "Multinomial", "PyFunc", "EagerPyFunc", "RngRead")
+_UNREPEATABLE = (*TF_RANDOM, "PyFunc", "EagerPyFunc", "RngRead")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Survey:
     has_denominators: bool  # Whether masks or weights decide what a loss divides by.
     indivisible_because: str | None
     synchronized: bool = False  # Whether layers all-reduce in the middle of a pass.
+    label_ranges: Sequence[LabelRange] = ()
 
 
 def survey(model: keras.Model, mode: Mode, sample: Any) -> Survey:
@@ -59,7 +62,7 @@ def _examine(model: keras.Model, batch: losses.Batch, training: bool) -> Survey:
             "Pass y, or data that yields (x, y)."
         )
     y_pred = internals.call_model(model, batch.x, training)
-    operations = set(operation_types(tf.compat.v1.get_default_graph()))
+    operations = operation_types(tf.compat.v1.get_default_graph())
     internals.compute_loss(model, batch.x, batch.y, y_pred, batch.sample_weight, training)
     model.compute_metrics(batch.x, batch.y, y_pred, batch.sample_weight)
 
@@ -83,6 +86,6 @@ def _examine(model: keras.Model, batch: losses.Batch, training: bool) -> Survey:
         for each in layers
     ):
         reason = "Keras does not synchronise BatchNormalization over masked inputs"
-    return Survey(
-        row_wise, metrics_are_row_wise(model, lowest_rank), has_denominators, reason, synchronized
-    )
+    ranges = [] if overrides(model, "compute_loss") else label_ranges(model, batch, y_pred)
+    row_wise_metrics = metrics_are_row_wise(model, lowest_rank)
+    return Survey(row_wise, row_wise_metrics, has_denominators, reason, synchronized, ranges)

@@ -62,8 +62,12 @@ def open_feed(
     steps: int | None,
     shuffle_seed: int | None = None,
     class_weight: Mapping[Any, float] | None = None,
+    run_length: int = 1,
 ) -> Feed:
-    """`data` is `(x, y, sample_weight)`. Without `shuffle_seed`, rows come in source order."""
+    """`data` is `(x, y, sample_weight)`. Without `shuffle_seed`, rows come in source order.
+
+    Arrays that divide into runs of `run_length` keep those whole.
+    """
     x = data[0]
     steps = optional_whole_number(names.steps, steps)
     batch_size = optional_whole_number(names.batch_size, batch_size)
@@ -71,7 +75,9 @@ def open_feed(
     source: Source
     if not is_batched(x):
         source = ArraySource(_packed(as_arrays(data, *names.arrays)))
-        order = make_order(source.num_rows, batch_size or DEFAULT_BATCH_SIZE, None)
+        batch_size = batch_size or DEFAULT_BATCH_SIZE
+        divides = source.num_rows % run_length == batch_size % run_length == 0
+        order = make_order(source.num_rows, batch_size, run_length if divides else None)
     else:
         _refuse_beside_batches(data, batch_size, names)
         if not isinstance(x, Pipeline):
