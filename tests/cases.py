@@ -180,6 +180,9 @@ case(
 )
 
 
+case("lstm_under_xla", lambda: compiled(layers.LSTM(2), shape=(2, 2)), X.reshape(ROWS, 2, 2))
+
+
 class Positions(layers.Layer):
     def __init__(self):
         super().__init__()

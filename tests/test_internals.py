@@ -35,6 +35,14 @@ def test_a_scope_can_be_suspended():
         assert tf.distribute.get_strategy() is strategy
 
 
+def test_a_keras_scope_can_be_suspended():
+    variable = keras.Variable(1.0)
+    with keras.StatelessScope([(variable, 2.0)]):
+        with internals.outside_keras_scope():
+            assert float(variable) == 1
+        assert float(variable) == 2
+
+
 def test_captured_variables_can_be_swapped():
     first, second = tf.Variable(1.0), tf.Variable(10.0)
     function = tf.function(lambda x: first.assign_add(x)).get_concrete_function(tf.TensorSpec([]))
@@ -106,6 +114,7 @@ def test_a_local_optimizer_shares_state_but_not_settings():
             [tf.constant(1.0)], [weight]
         )
     assert (float(weight), int(optimizer.iterations), optimizer.momentum) == (-2.5, 2, 0.9)
+    assert internals.weights_of(optimizer)[0] is weight
     assert float(internals.learning_rate_source(optimizers.LossScaleOptimizer(optimizer))) == 0.5
 
 

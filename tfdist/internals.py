@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src import backend
+from keras.src.backend.common import global_state
 from keras.src.trainers import data_adapters
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
@@ -27,6 +28,17 @@ def outside_strategy() -> Iterator[None]:
             yield
     finally:
         graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
+@contextlib.contextmanager
+def outside_keras_scope() -> Iterator[None]:
+    """Suspends any `keras.StatelessScope` that is open."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
 
 
 def devices_are_set_up() -> bool:
@@ -206,6 +218,11 @@ def local_optimizer(optimizer: Any, rate_factor: Any, settings: Mapping[str, flo
 def learning_rate_source(optimizer: Any) -> object:
     """The variable, schedule or function from which an optimizer takes its rate."""
     return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+
+
+def weights_of(optimizer: Any) -> list[keras.Variable]:
+    """Those that it was built for."""
+    return list(optimizer._trainable_variables)
 
 
 def op_determinism_enabled() -> bool:

@@ -85,7 +85,7 @@ def test_dropout_and_batch_norm_as_on_one_device():
         assert_close(weights, test_invariance.train_dropout_cnn(1))
 
 
-def check_inputs():
+def check_inputs(folder):
     strategy = tfdist.get_strategy()
     model, reference = build_on(strategy, mlp), build_on(None, mlp)
     scattered = tfdist.data.from_arrays((X, Y), 8, groups=np.arange(len(X)) % 17)
@@ -93,6 +93,12 @@ def check_inputs():
         assert_close(tfdist.predict(model, data, verbose=0), reference(X))
     assert_close(tfdist.predict(model, X[:1], verbose=0), reference(X[:1]))
     assert_close(tfdist.evaluate(model, scattered, verbose=0), reference.evaluate(X, Y, verbose=0))
+    # Two files of unequal length, for three workers.
+    lines = tf.data.TextLineDataset([str(folder / "a"), str(folder / "b")])
+    numbers = lines.map(lambda line: tf.fill([4], tf.strings.to_number(line))).batch(4)
+    assert_close(
+        tfdist.predict(model, numbers, verbose=0), reference(np.arange(7.0)[:, None].repeat(4, 1))
+    )
     test_parity.check_predictions_of_any_dtype(strategy)
 
     # Each worker has its own seeds. Row n moves weight n by 1 whenever it is seen.
@@ -121,11 +127,14 @@ def check_inputs():
         assert_close(model.get_weights(), [np.full((200, 1), -1)])
 
 
-def test_rows_come_once_and_predictions_in_order():
+def test_rows_come_once_and_predictions_in_order(tmp_path):
+    (tmp_path / "a").write_text("0\n1\n2\n3\n4\n")
+    (tmp_path / "b").write_text("5\n6\n")
+
     def shard_of_an_unseeded_pipeline():
         shard = tfdist.data.from_arrays(np.arange(50), 10).dataset(0, rank(), 3)
         rows = np.concatenate(list(shard))
-        check_inputs()
+        check_inputs(tmp_path)
         return rows
 
     assert sorted(np.concatenate(run_on_cluster(shard_of_an_unseeded_pipeline, workers=3))) == list(

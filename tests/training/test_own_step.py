@@ -8,7 +8,13 @@ from keras import layers, optimizers
 
 import tfdist
 from tests.cases import X, Y
-from tests.support import assert_close, assert_fits_like_keras, assert_replicas_agree, build_on
+from tests.support import (
+    assert_close,
+    assert_fits_like_keras,
+    assert_replicas_agree,
+    build_on,
+    compiled,
+)
 
 
 class OwnStep(keras.Sequential):
@@ -22,15 +28,41 @@ class OwnStep(keras.Sequential):
         return {"mae": self.get_metrics_result()["mae"], "mean_input": tf.reduce_mean(x)}
 
 
-def own_step(*stack):
+def own_step(*stack, **options):
     model = OwnStep([keras.Input((4,)), *stack, layers.Dense(2)])
-    model.compile(optimizers.SGD(0.05, momentum=0.9), "mse", metrics=["mae"])
+    model.compile(optimizers.SGD(0.05, momentum=0.9, **options), "mse", metrics=["mae"])
     return model
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 4])
 def test_like_keras_where_batches_divide(replicas):
     assert_fits_like_keras(own_step, X[:36], Y[:36], on=replicas, validation_data=(X, Y))
+
+
+@pytest.mark.parametrize("options", [{"clipnorm": 0.1}, {"gradient_accumulation_steps": 2}])
+def test_gradients_are_summed_by_rows_before_the_optimizer_sees_them(options):
+    assert_fits_like_keras(
+        lambda: own_step(**options), X, Y, on=3, ignored_logs=["mae", "mean_input"]
+    )
+
+
+def test_warm_up_as_without_an_own_step():
+    def weights(build):
+        model = build_on(2, build)
+        warmup = tfdist.callbacks.Warmup(2, steps=4)
+        tfdist.fit(model, X, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[warmup])
+        return model.get_weights()
+
+    assert_close(weights(own_step), weights(lambda: compiled(layers.Dense(2))))
+
+
+def test_run_eagerly():
+    def build():
+        model = own_step()
+        model.run_eagerly = True
+        return model
+
+    assert_fits_like_keras(build, X[:32], Y[:32], on=2)
 
 
 def test_a_batch_with_fewer_rows_than_replicas():
@@ -59,5 +91,6 @@ def test_what_needs_the_engine_is_refused():
     model = build_on(2, own_step)
     with pytest.raises(ValueError, match=r"micro_batch_size=2 .*own train_step"):
         tfdist.fit(model, X, Y, micro_batch_size=2)
-    with pytest.raises(ValueError, match=r"Warmup cannot .*own train_step"):
+    model.second_optimizer = model.optimizer
+    with pytest.raises(ValueError, match=r"Warmup scales .*further optimizers"):
         tfdist.fit(model, X, Y, callbacks=[tfdist.callbacks.Warmup(8)])

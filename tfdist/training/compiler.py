@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.log import log
 from tfdist.seeds import mix
 from tfdist.training.variables import ReplicaVariables
 
@@ -45,31 +45,23 @@ class Compiler:
         finally:
             self.inlined = before
 
-    def suits_xla(self, what: str, trial: Any, *arguments: Any) -> bool:
-        """Whether to use XLA. `trial` is a concrete function that calls all the others.
+    def xla_is_slower(self) -> bool:
+        return self.variables.replicas.on_cpu and not self.operations.isdisjoint(_SLOW_ON_CPU)
 
-        The choice never rests on a timing or on the number of replicas, because XLA draws other
-        random numbers than plain TensorFlow does.
-        """
-        replicas = self.variables.replicas
-        used = self.operations
-        if replicas.on_cpu and used.intersection(_SLOW_ON_CPU):
-            return False
-        if culprits := used.intersection(_DATA_DEPENDENT_SHAPES):
-            reason = f"it has shapes that depend on the data ({', '.join(sorted(culprits))})"
-        elif any(t.dtype == tf.resource and not self.variables.knows(t) for t in self.captured):
-            reason = "it uses a table or a variable that is not Keras's"
-        else:
-            compiled = tf.function(lambda *each: trial(*each), jit_compile=True, autograph=False)
-            try:
-                with tf.device(replicas.devices[0]):
-                    compiled.experimental_get_compiler_ir(*arguments)(stage="hlo_serialized")
-            except (ValueError, tf.errors.OpError) as error:
-                reason = f"XLA cannot compile it ({str(error).strip().splitlines()[0][:200]})"
-            else:
-                return True
-        log.info("%s runs without XLA, which can be slower: %s.", what, reason)
-        return False
+    def xla_obstacle(self, trial: Any, specs: Sequence[tf.TensorSpec]) -> str | None:
+        """Why XLA cannot take `trial`, a concrete function that calls all the others, if so."""
+        if culprits := self.operations.intersection(_DATA_DEPENDENT_SHAPES):
+            return f"it has shapes that depend on the data ({', '.join(sorted(culprits))})"
+        if any(t.dtype == tf.resource and not self.variables.knows(t) for t in self.captured):
+            return "it uses a table or a variable that is not Keras's"
+        compiled = tf.function(lambda *each: trial(*each), jit_compile=True, autograph=False)
+        try:
+            with tf.device(self.variables.replicas.devices[0]):
+                compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
+        except (ValueError, tf.errors.OpError) as error:
+            operation = re.search(r"(?:No registered '|with op )(\w+)", str(error))
+            return f"XLA cannot compile {operation[1] if operation else 'it'}"
+        return None
 
 
 class ReplicaFunction:

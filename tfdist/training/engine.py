@@ -54,7 +54,7 @@ class Engine:
         if key() not in self._loops:
             shared = self.model, self.variables, mode, element_spec, sample
             program = (
-                OwnStepProgram(*shared)
+                OwnStepProgram(*shared, adjustment)
                 if has_own_step(self.model, mode)
                 else Program(*shared, limited, adjustment)
             )

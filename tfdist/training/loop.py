@@ -80,7 +80,9 @@ class Loop:
             return loop
         specs = present(block.element_spec) * len(block.data)
         signature = tuple(
-            tf.TensorSpec(leaf.shape[1:] if self.program.fixed_rows else spec.shape, leaf.dtype)
+            tf.TensorSpec(
+                leaf.shape[1:] if self.program.needs_rows(xla) else spec.shape, leaf.dtype
+            )
             for leaf, spec in zip(data, specs, strict=True)
         )
         row_specs = transit_specs(block.element_spec)
@@ -123,7 +125,9 @@ class Loop:
         for slot, (index, replica) in enumerate(owners.items()):
             with tf.device(_HOST):
                 rows = spans[index]
-                share = tf.cast((rows[1] - rows[0]) / spans[-1, 1], tf.float32)
+                share = tf.cast(
+                    (rows[1] - rows[0]) / tf.reduce_sum(spans[:, 1] - spans[:, 0]), tf.float32
+                )
                 own_keys = tf.add(keys, [index + 1, 0])
             device = devices[replica]
             data = [_on(device, leaf) for leaf in leaves[slot * width : (slot + 1) * width]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,16 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.data.pipeline import present, restructure
 from tfdist.log import log
+from tfdist.training.adjustment import Adjustment
 from tfdist.training.blocks import Division, Sample, from_transit
+from tfdist.training.own_optimizers import applying_with
 from tfdist.training.passes import Tensors
 from tfdist.training.row_wise import overrides
 from tfdist.training.step import Work
 from tfdist.training.survey import Mode
+from tfdist.training.update import apply_locally
 from tfdist.training.variables import ReplicaScope, ReplicaVariables
 
 
@@ -40,11 +45,13 @@ class OwnStepProgram:
         mode: Mode,
         element_spec: Any,
         sample: Sample,
+        adjustment: Adjustment,
     ) -> None:
         self._model, self._variables, self._spec = model, variables, element_spec
+        self._adjustment = adjustment
         self._own_step = getattr(model, f"{mode}_step")
         self._log_layout: Any = None
-        self.fixed_rows = False
+        self._fixed_rows = False
         self.output_dtypes: list[tf.DType] = []
         replicas = variables.replicas
         if replicas.count > 1:
@@ -62,7 +69,8 @@ class OwnStepProgram:
                 with tf.variable_creator_scope(_create_at_once):
                     return self._own_step(from_transit(element_spec, data))
 
-            return self._log_values(replicas.run_together(run)[0])
+            with applying_with(model, _only_build):
+                return self._log_values(replicas.run_together(run)[0])
 
         # This trace is never run. It makes the variables that the step creates on first use.
         def trace(rows_known: bool) -> Any:
@@ -73,8 +81,11 @@ class OwnStepProgram:
         try:
             traced = trace(rows_known=False)
         except (TypeError, ValueError):
-            traced, self.fixed_rows = trace(rows_known=True), True
+            traced, self._fixed_rows = trace(rows_known=True), True
         self.output_dtypes = [each.dtype for each in traced.structured_outputs]
+
+    def needs_rows(self, xla: bool) -> bool:
+        return self._fixed_rows
 
     def rehearse(self, specs: Sequence[tf.TensorSpec]) -> None:
         """No worker is ever idle here."""
@@ -84,7 +95,10 @@ class OwnStepProgram:
         replicas = work.replicas
         state = {id(weight) for weight in self._model.non_trainable_weights}
 
+        running = threading.local()  # Each replica has a thread.
+
         def run(replica: int) -> tuple[Tensors, list[keras.Variable]]:
+            running.replica = replica
             micro_batch = work.micro_batches[replica]
             with _SeedScope(self._variables, replica, micro_batch.key) as scope:
                 logs = self._own_step(from_transit(self._spec, micro_batch.data))
@@ -92,7 +106,24 @@ class OwnStepProgram:
                 each for each in scope.assigned.values() if id(each) in state
             ]
 
-        logs, written = zip(*replicas.run_together(run), strict=True)
+        def apply(optimizer: Any, gradients: list[Any], weights: list[keras.Variable]) -> None:
+            replica = running.replica
+            _only_build(optimizer, gradients, weights)
+            # Keras's losses divide by the number of replicas, as if all had equally many rows.
+            weight = work.micro_batches[replica].share * replicas.count
+            summed = [_scaled(gradient, weight) for gradient in present(gradients)]
+            if replicas.count > 1:
+                summed = tf.distribute.get_replica_context().all_reduce("SUM", summed)
+            with (
+                internals.outside_strategy(),
+                tf.device(replicas.devices[replica]),
+                ReplicaScope(self._variables, replica),
+            ):
+                gradients = restructure(gradients, summed)
+                apply_locally(optimizer, gradients, weights, factors[replica], self._adjustment)
+
+        with applying_with(self._model, apply):
+            logs, written = zip(*replicas.run_together(run), strict=True)
         if replicas.count > 1:
             self._average([each for each in written[0] if tf.as_dtype(each.dtype).is_floating])
         with tf.device(replicas.devices[0]):
@@ -116,6 +147,17 @@ class OwnStepProgram:
                 copy.assign(total / replicas.count)
 
 
+def _only_build(optimizer: Any, gradients: list[Any], weights: list[keras.Variable]) -> None:
+    if not optimizer.built:
+        # Variables made inside a Keras scope would get their values only when it closes.
+        with internals.outside_keras_scope():
+            tf.distribute.get_replica_context().merge_call(lambda _: optimizer.build(weights))
+
+
+def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
+    return tf.math.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
+
+
 def _create_at_once(create: Any, **options: Any) -> tf.Variable:
     # TensorFlow cannot lift the initial value of a mirrored variable out of a trace afterwards.
     with tf.init_scope():
@@ -132,6 +174,10 @@ class _SeedScope(ReplicaScope):
     def get_current_value(self, variable: keras.Variable) -> tf.Variable:
         if internals.is_seed_state(variable):
             return super().get_current_value(variable)
+        if internals.stored_variable(variable) is None:
+            # Made just now, by an eager step. Closing an outermost scope gives it its value.
+            with internals.outside_keras_scope(), keras.StatelessScope():
+                pass
         return internals.stored_variable(variable)
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:

@@ -26,7 +26,6 @@ class Program:
 
     Attributes:
         division: How batches may be cut.
-        fixed_rows: Whether the model must be traced anew for each number of rows.
         xla: Whether the passes use XLA, wherever shapes are regular.
         fusable: Whether XLA can take the whole loop.
         label_ranges: What to check on the host.
@@ -47,7 +46,7 @@ class Program:
         self._model, self._variables, self._mode = model, variables, mode
         self._spec = element_spec
         self._survey = survey(model, mode, from_transit(element_spec, sample.batch))
-        self.fixed_rows = False
+        self._fixed_rows = self._xla_needs_rows = False
         self.output_dtypes: list[tf.DType] = []
 
         divided = limited or variables.replicas.count > 1
@@ -67,14 +66,8 @@ class Program:
         elif mode == "train" and not self.passes.local_loss and not self._survey.synchronized:
             log.info("The loss may couple rows, so each step runs the forward pass twice.")
 
-        self.xla = (
-            trial is not None
-            and not self._survey.synchronized
-            and _allows_xla(model, variables.replicas.on_cpu)
-            and self._compiler.suits_xla(
-                "The model", trial, *sample.specs(divided and not reason, rows_known=True)
-            )
-        )
+        specs = sample.specs(divided and not reason, rows_known=True)
+        self.xla = trial is not None and self._passes_suit_xla(trial, specs)
         self.label_ranges = self._survey.label_ranges if variables.replicas.on_cpu else ()
         self._updater = Compiler(variables, model.run_eagerly)
         self._update = self._updater.function(
@@ -84,6 +77,10 @@ class Program:
         alone = not divided and variables.replicas.count == 1
         updates_in_xla = mode == "test" or self._updater.xla
         self.fusable = alone and self.xla and updates_in_xla and mode != "predict"
+
+    def needs_rows(self, xla: bool) -> bool:
+        """Whether the model must be traced anew for each number of rows."""
+        return self._fixed_rows or (xla and self._xla_needs_rows)
 
     def step(self, work: Work, factors: Sequence[tf.Tensor], xla: bool) -> Tensors:
         """Runs one step, and returns the batch's predictions if they are asked for."""
@@ -105,10 +102,10 @@ class Program:
             if divided and "out of scope" in str(error):
                 reason = "its loss or its metrics use tensors that `call` left on the model"
                 raise IndivisibleBatchError(reason) from error
-            if self.fixed_rows:
+            if self._fixed_rows:
                 raise
         # The survey, which knew the number of rows, succeeded. So the model reads `x.shape[0]`.
-        self.fixed_rows = True
+        self._fixed_rows = True
         return self._trace(sample, divided)
 
     def _trace_trial(self, sample: Sample, divided: bool) -> Any:
@@ -125,7 +122,7 @@ class Program:
         return (
             None
             if self._model.run_eagerly
-            else self.rehearse(sample.specs(divided, self.fixed_rows))
+            else self.rehearse(sample.specs(divided, self._fixed_rows))
         )
 
     def rehearse(self, specs: Sequence[tf.TensorSpec]) -> Any:
@@ -142,6 +139,29 @@ class Program:
         self.output_dtypes = [output.dtype for output in outputs]
         return function
 
+    def _passes_suit_xla(self, trial: Any, specs: Sequence[tf.TensorSpec]) -> bool:
+        """This rests neither on a timing nor on the number of replicas.
+
+        It must not, because XLA draws other random numbers than plain TensorFlow does.
+        """
+        layers = internals.all_layers(self._model)
+        # A CPU reports an id that is out of range, where XLA would quietly clamp it.
+        checks_ids = self._variables.replicas.on_cpu and any(
+            isinstance(layer, keras.layers.Embedding) for layer in layers
+        )
+        if checks_ids or self._compiler.xla_is_slower():
+            return False
+        if self._survey.synchronized or internals.op_determinism_enabled():
+            return False
+        if refusing := [layer.name for layer in layers if not layer.supports_jit]:
+            return _without_xla("The model", f"layer {refusing[0]!r} does not support it")
+        if not self._compiler.operations.isdisjoint(("While", "StatelessWhile")):
+            # XLA can differentiate a loop, such as an RNN's, only if it was traced with its shapes.
+            self._xla_needs_rows = True
+            trial = self.rehearse(specs)
+        obstacle = self._compiler.xla_obstacle(trial, specs)
+        return obstacle is None or _without_xla("The model", obstacle)
+
     def _update_suits_xla(self) -> bool:
         layout = self.passes.layout
         if layout.sparse or not (layout.weights or layout.state):
@@ -151,18 +171,13 @@ class Program:
             self._update(0, Contribution(list(dense), []), factors)
 
         specs = [tf.TensorSpec([2]), *specs_of(self._total.dense, rows_known=True)]
-        return self._updater.suits_xla("The optimizer", _traced(trial, specs), *specs)
+        obstacle = self._updater.xla_obstacle(_traced(trial, specs), specs)
+        return obstacle is None or _without_xla("The optimizer", obstacle)
 
 
-def _allows_xla(model: keras.Model, on_cpu: bool) -> bool:
-    layers = internals.all_layers(model)
-    if on_cpu and any(isinstance(layer, keras.layers.Embedding) for layer in layers):
-        return False  # A CPU reports an id that is out of range; XLA would quietly clamp it.
-    if internals.op_determinism_enabled():
-        return False
-    if refusing := [layer.name for layer in layers if not layer.supports_jit]:
-        log.info("The model runs without XLA, which layer %r does not support.", refusing[0])
-    return not refusing
+def _without_xla(what: str, reason: str) -> bool:
+    log.info("%s runs without XLA, which can be slower: %s.", what, reason)
+    return False
 
 
 def _traced(function: Any, specs: Sequence[tf.TensorSpec]) -> Any:

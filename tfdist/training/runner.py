@@ -17,6 +17,7 @@ from tfdist.training.engine import Engine
 from tfdist.training.events import needs_every_step, shows_progress
 from tfdist.training.feeds.base import Cut, Feed
 from tfdist.training.labels import check_labels
+from tfdist.training.own_optimizers import optimizers_of
 from tfdist.training.own_step import has_own_step
 from tfdist.training.predictions import Predictions
 from tfdist.training.running_metrics import as_python
@@ -167,8 +168,8 @@ def _check_own_step(
             f"micro_batch_size={limit} cannot be kept, because {cause}, which takes a replica's "
             f"{share} rows at once. Leave it out, or override compute_loss instead."
         )
-    if adjustment is not None:
+    if adjustment is not None and list(optimizers_of(model)) != ["optimizer"]:
         raise ValueError(
-            f"Warmup cannot reach the optimizer, because {cause}. Give the optimizer a "
-            "learning-rate schedule, or override compute_loss instead."
+            f"Warmup scales `model.optimizer` alone, but {cause} and further optimizers. "
+            "Give each of them a learning-rate schedule instead."
         )

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import keras
 import tensorflow as tf
 
 from tfdist import internals
 from tfdist.data.pipeline import present
 from tfdist.training.adjustment import Adjustment
-from tfdist.training.contribution import Contribution, apply_change
+from tfdist.training.contribution import Contribution, Gradient, apply_change
 from tfdist.training.passes import Passes
 from tfdist.training.variables import ReplicaScope, ReplicaVariables
 
@@ -31,13 +34,21 @@ class Update:
             gradients, changes = layout.unpack(total)
             for variable, change in zip(layout.state, changes, strict=True):
                 apply_change(variable, change)
-            if not gradients:
-                return
-            optimizer = self._model.optimizer
-            if self._adjustment.corrects_velocity:
-                for velocity in present(getattr(optimizer, "inner_optimizer", optimizer).momentums):
-                    velocity.assign(velocity * tf.cast(factors[1], velocity.dtype))
-            local = internals.local_optimizer(
-                optimizer, factors[0], dict(self._adjustment.settings)
-            )
-            local.apply_gradients(zip(gradients, layout.weights, strict=True))
+            if gradients:
+                optimizer = self._model.optimizer
+                apply_locally(optimizer, gradients, layout.weights, factors, self._adjustment)
+
+
+def apply_locally(
+    optimizer: Any,
+    gradients: Sequence[Gradient],
+    weights: Sequence[keras.Variable],
+    factors: tf.Tensor,
+    adjustment: Adjustment,
+) -> None:
+    """Applies summed gradients to the replica whose `ReplicaScope` is open."""
+    if adjustment.corrects_velocity:
+        for velocity in present(getattr(optimizer, "inner_optimizer", optimizer).momentums):
+            velocity.assign(velocity * tf.cast(factors[1], velocity.dtype))
+    local = internals.local_optimizer(optimizer, factors[0], dict(adjustment.settings))
+    local.apply_gradients(zip(gradients, weights, strict=True))
