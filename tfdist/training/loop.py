@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist import internals
 from tfdist.data.pipeline import present
+from tfdist.log import log
 from tfdist.seeds import mix
 from tfdist.strategies.replicas import Replicas
 from tfdist.training.blocks import Block, transit_specs
@@ -28,30 +29,31 @@ _LIGHT_STEPS = 64
 RunSteps = Callable[[int, int, np.ndarray | None], Tensors]
 
 
+class Variant(NamedTuple):
+    """What is fixed in one trace of the loop."""
+
+    micro_batches: int
+    xla: bool
+    fused: bool  # Whether XLA compiles the loop itself too.
+    unroll: int
+
+
 class Loop:
     def __init__(self, program: Program | OwnStepProgram, replicas: Replicas, eager: bool) -> None:
         self.program = program
         self._replicas = replicas
         self._eager = eager
         self._traces: dict[Any, Any] = {}
+        self._said_irregular = False
 
     def bind(self, block: Block, seed: int, position: int, long_epochs: bool) -> RunSteps:
         """Returns `run(first, last, factors)`, for the steps of `block` from `first` to `last`.
 
         `position` counts the steps before the block. With `seed`, it keys the random layers.
         """
-        xla = self.program.xla and block.regular
-        fused = xla and self.program.fusable
-        # With small batches the loop's own bookkeeping shows. Unrolling takes a while to trace.
-        light = (
-            xla
-            and block.capacity >= _LIGHT_STEPS
-            and len(block.spans) <= _UNROLL
-            and self._replicas.workers.count == 1
-        )
-        unroll = _UNROLL if long_epochs and light and not fused else 1
+        variant = self._variant(block, long_epochs)
         # XLA compiles for each shape, so a loop inside it needs blocks of one length.
-        length = block.capacity if fused else block.steps
+        length = block.capacity if variant.fused else block.steps
         data = [leaf for micro_batch in block.data for leaf in micro_batch]
         if length > block.steps:
             with tf.device(self._replicas.devices[0]):
@@ -59,7 +61,7 @@ class Loop:
         words = mix(seed, position + np.arange(length)[:, None], np.arange(2)) >> np.uint64(33)
         with tf.device(_HOST):
             constant = [tf.constant(words.astype(np.int64)), tf.constant(block.spans), *data]
-        function = self._function(block, data, xla, fused, unroll)
+        function = self._function(block, data, variant)
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
             padded = np.ones((length, 2), np.float32)
@@ -67,36 +69,46 @@ class Loop:
                 padded[first:last] = factors
             with tf.device(_HOST):
                 varying = [tf.constant(first), tf.constant(last), tf.constant(padded)]
-            with tf.device(self._replicas.devices[0] if fused else None):
+            with tf.device(self._replicas.devices[0] if variant.fused else None):
                 outputs: Tensors = function(*varying, *constant)
             return outputs
 
         return run
 
-    def _function(self, block: Block, data: Tensors, xla: bool, fused: bool, unroll: int) -> Any:
+    def _variant(self, block: Block, long_epochs: bool) -> Variant:
+        if self.program.xla and not block.regular and not self._said_irregular:
+            self._said_irregular = True
+            log.info("The model runs without XLA, which would compile anew for each batch shape.")
+        xla = self.program.xla and block.regular
+        fused = xla and self.program.fusable
         count = len(block.spans)
-        loop = functools.partial(self._loop, count, xla, fused, unroll)
+        # With small batches the loop's own bookkeeping shows. Unrolling takes a while to trace.
+        light = xla and not fused and block.capacity >= _LIGHT_STEPS and count <= _UNROLL
+        unroll = light and long_epochs and self._replicas.workers.count == 1
+        return Variant(count, xla, fused, _UNROLL if unroll else 1)
+
+    def _function(self, block: Block, data: Tensors, variant: Variant) -> Any:
+        loop = functools.partial(self._loop, variant)
         if self._eager:
             return loop
         specs = present(block.element_spec) * len(block.data)
+        rows_known = self.program.needs_rows(variant.xla)
         signature = tuple(
-            tf.TensorSpec(
-                leaf.shape[1:] if self.program.needs_rows(xla) else spec.shape, leaf.dtype
-            )
+            tf.TensorSpec(leaf.shape[1:] if rows_known else spec.shape, leaf.dtype)
             for leaf, spec in zip(data, specs, strict=True)
         )
         row_specs = transit_specs(block.element_spec)
-        key = count, xla, unroll, signature, None if data else tuple(row_specs)
+        key = variant, signature, None if data else tuple(row_specs)
         if key not in self._traces:
-            if not data:
+            if not data and not rows_known:  # This worker is idle, but must know the shapes.
                 self.program.rehearse(row_specs)
-            function = tf.function(loop, autograph=False, jit_compile=fused)
+            function = tf.function(loop, autograph=False, jit_compile=variant.fused)
             self._traces[key] = function.get_concrete_function(
                 tf.TensorSpec([], tf.int32),
                 tf.TensorSpec([], tf.int32),
                 tf.TensorSpec([None, 2], tf.float32),
                 tf.TensorSpec([None, 2], tf.int64),
-                tf.TensorSpec([count, 2], tf.int32),
+                tf.TensorSpec([variant.micro_batches, 2], tf.int32),
                 *(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in signature),
             )
         trace = self._traces[key]
@@ -104,10 +116,7 @@ class Loop:
 
     def _loop(
         self,
-        count: int,
-        xla: bool,
-        fused: bool,
-        unroll: int,
+        variant: Variant,
         first: tf.Tensor,
         last: tf.Tensor,
         factors: tf.Tensor,
@@ -115,6 +124,7 @@ class Loop:
         spans: tf.Tensor,
         *leaves: tf.Tensor,
     ) -> Tensors:
+        count, xla, fused, unroll = variant
         replicas = self._replicas
         devices = replicas.devices
         owners = replicas.owners(count)

@@ -20,7 +20,7 @@ from tfdist.training.labels import check_labels
 from tfdist.training.own_optimizers import optimizers_of
 from tfdist.training.own_step import has_own_step
 from tfdist.training.predictions import Predictions
-from tfdist.training.running_metrics import as_python
+from tfdist.training.running_metrics import RunningMetrics, as_python
 from tfdist.training.survey import Mode
 
 # Long enough to hide Python, and short enough for a live progress bar and a prompt Ctrl-C.
@@ -64,7 +64,7 @@ class Runner:
             mode, feed.element_spec, sample, limited, adjustment or Adjustment()
         )
         self._cut = Cut(self._loop.program.division, micro_batch_size, replicas.count)
-        self._metrics = None if mode == "predict" else engine.metrics()
+        self._known_metrics = None if mode == "predict" else engine.metrics()
         self._steps_per_call = 1
         alone = replicas.workers.count == 1
         self._seconds_per_call = _SECONDS_PER_CALL if alone else _SECONDS_PER_CALL_ON_A_CLUSTER
@@ -132,6 +132,12 @@ class Runner:
         return Pace(
             bool(stop), 1 if any_every_step else int(steps), bool(any_every_step or any_progress)
         )
+
+    @property
+    def _metrics(self) -> RunningMetrics | None:
+        if self._own_step and self._engine.model.run_eagerly:
+            return self._engine.metrics()  # Such a step makes its metrics as it runs.
+        return self._known_metrics
 
     def _logs(self, outputs: list[tf.Tensor]) -> dict[str, Any]:
         logs = self._metrics.logs() if self._metrics else {}
