@@ -71,14 +71,17 @@ def to_transit(array: np.ndarray | tf.Tensor, device: str) -> tf.Tensor:
     if isinstance(array, tf.Tensor):
         return array
     if array.dtype == np.int32:
-        array = array.view(np.uint32)  # A GPU would keep int32 in host memory.
+        array = array.view(transit_dtype(tf.int32).as_numpy_dtype)
     with tf.device("CPU:0" if array.dtype.kind in "OUS" else device):
         return tf.identity(tf.constant(array))
 
 
+def transit_dtype(dtype: tf.DType) -> tf.DType:
+    return tf.uint32 if dtype == tf.int32 else dtype  # A GPU would keep int32 in host memory.
+
+
 def transit_specs(element_spec: Any) -> list[tf.TensorSpec]:
-    specs = present(element_spec)
-    return [tf.TensorSpec(s.shape, tf.uint32) if s.dtype == tf.int32 else s for s in specs]
+    return [tf.TensorSpec(spec.shape, transit_dtype(spec.dtype)) for spec in present(element_spec)]
 
 
 def from_transit(element_spec: Any, data: Sequence[tf.Tensor]) -> Any:

@@ -214,5 +214,6 @@ def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _padded(leaf: tf.Tensor, length: int) -> tf.Tensor:
-    filler = tf.zeros([length - leaf.shape[0], *leaf.shape[1:]], leaf.dtype)
-    return tf.concat([leaf, filler], axis=0)
+    # A GPU can cast to every dtype, but cannot fill every one.
+    filler = tf.zeros([length - leaf.shape[0], *leaf.shape[1:]], tf.bool)
+    return tf.concat([leaf, tf.cast(filler, leaf.dtype)], axis=0)

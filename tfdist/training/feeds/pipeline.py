@@ -16,6 +16,7 @@ from tfdist.data.pipeline import InMemory, Source, present
 from tfdist.strategies.replicas import Replicas
 from tfdist.training.blocks import Block, place, steps_per_block, to_transit
 from tfdist.training.feeds.base import Cut
+from tfdist.training.feeds.resident import ResidentArray
 
 _MAX_RESIDENT_BYTES = 512 << 20
 _MAX_COMPARED_BYTES = 128 << 20
@@ -103,12 +104,12 @@ class PipelineFeed:
             return self._source.read(rows[:, start:stop])
         device = self._replicas.devices[replica]
         indices = to_transit(rows[:, start:stop], device)
-        with tf.device(device):
-            return [tf.gather(table, indices) for table in self._tables[replica]]
+        return [table.rows(indices) for table in self._tables[replica]]
 
     @functools.cached_property
-    def _tables(self) -> list[list[tf.Tensor]]:
-        """All rows on each GPU, so that only indices cross to it."""
+    def _tables(self) -> list[list[ResidentArray]]:
         assert isinstance(self._source, InMemory)
         arrays = self._source.read_all()
-        return [[to_transit(each, device) for each in arrays] for device in self._replicas.devices]
+        return [
+            [ResidentArray(each, device) for each in arrays] for device in self._replicas.devices
+        ]
