@@ -75,6 +75,7 @@ def test_the_default_seed_follows_keras():
         (np.ones(8), {"groups": [0] * 8}, "batch_size=4 .*at least 8"),
         (np.ones(2), {"groups": [1, np.nan]}, r"groups\[1\] is nan"),
         (np.ones(2), {"groups": ["a", None]}, r"groups\[1\] is None"),
+        (np.ones(2), {"groups": np.array(["a", 1], object)}, r"groups\[1\] is 1.*all numbers"),
     ],
 )
 def test_bad_input(arrays, options, message):

@@ -6,6 +6,7 @@ import abc
 import dataclasses
 import functools
 import itertools
+import numbers
 import zlib
 from collections.abc import Iterator
 
@@ -192,12 +193,7 @@ def make_order(num_rows: int, batch_size: int, groups: int | ArrayLike | None) -
             f"groups has shape {ids.shape}, but there are {num_rows} rows. "
             "Pass one id for each row, or a run length."
         )
-    missing = np.flatnonzero((ids != ids) | (ids == np.array(None)))
-    if len(missing):
-        raise ValueError(
-            f"groups[{missing[0]}] is {ids[missing[0]]}. Give every row an id; "
-            "a row that stands alone needs one of its own."
-        )
+    _check_ids(ids)
     order = LabelledGroups(ids, batch_size)
     if order.largest_group > batch_size:
         raise ValueError(
@@ -205,3 +201,16 @@ def make_order(num_rows: int, batch_size: int, groups: int | ArrayLike | None) -
             f"{order.largest_group} rows. Pass a batch_size of at least {order.largest_group}."
         )
     return order
+
+
+def _check_ids(ids: np.ndarray) -> None:
+    if ids.dtype == object:  # A table's column, which may hold anything.
+        kind = str | bytes if isinstance(ids[0], str | bytes) else numbers.Real
+        unusable = [row for row, id_ in enumerate(ids) if not isinstance(id_, kind) or id_ != id_]
+    else:
+        unusable = list(np.flatnonzero(ids != ids))
+    if unusable:
+        raise ValueError(
+            f"groups[{unusable[0]}] is {ids[unusable[0]]}. Give every row an id, all of them "
+            "strings or all numbers; a row that stands alone needs one of its own."
+        )
