@@ -16,6 +16,8 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
+from tfdist.optimizers import unwrapped
+
 
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
@@ -217,7 +219,7 @@ def local_optimizer(optimizer: Any, rate_factor: Any, settings: Mapping[str, flo
 
 def learning_rate_source(optimizer: Any) -> object:
     """The variable, schedule or function from which an optimizer takes its rate."""
-    return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    return unwrapped(optimizer)._learning_rate
 
 
 def weights_of(optimizer: Any) -> list[keras.Variable]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfdist import scaling
 from tfdist.arguments import one_of, optional_whole_number, whole_number
 from tfdist.log import log
+from tfdist.optimizers import current_rate, unwrapped
 from tfdist.training.adjustment import Adjustment
 
 _DEFAULT_EPOCHS = 5
@@ -95,7 +95,7 @@ class Warmup(keras.callbacks.Callback):
 
         before = _settings(optimizer)
         after = {} if self.rule == "none" else scaling.scaled_settings(before, rule, kappa)
-        rate = self._rate()
+        rate = current_rate(optimizer)
         changes = [
             f"learning_rate {rate * self._start:.4g} -> {rate * self._end:.4g} "
             f"over {self._length} steps"
@@ -128,17 +128,14 @@ class Warmup(keras.callbacks.Callback):
 
     def add_to_logs(self, logs: dict[str, Any]) -> None:
         factor = self._factors(np.array([self._step - 1]))[0]
-        logs["learning_rate"] = self._rate() * float(factor)
+        logs["learning_rate"] = current_rate(self._optimizer) * float(factor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last_optimizer": None}
 
     @property
     def _optimizer(self) -> Any:
-        return getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-
-    def _rate(self) -> float:
-        return float(tf.convert_to_tensor(self._optimizer.learning_rate))
+        return unwrapped(self.model.optimizer)
 
     def _factors(self, steps: np.ndarray) -> np.ndarray:
         return scaling.ramp(steps, self._length, self._start, self._end)

@@ -81,9 +81,10 @@ class Workers:
             return list(arrays)
         sending = self.rank == sender
         with tf.device("CPU:0"):
-            pieces = [tf.io.serialize_tensor(array).numpy() for array in arrays if sending]
+            tensors = [tf.constant(array) for array in arrays if sending]
+            pieces = [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors]
             header = json.dumps(
-                [[len(p), tf.constant(a).dtype.name] for p, a in zip(pieces, arrays, strict=False)]
+                [[len(p), t.dtype.name] for p, t in zip(pieces, tensors, strict=True)]
             )
             payload = b"".join([header.encode(), b"\n", *pieces])
             size = int(self.sum([len(payload) * sending], channel)[0])

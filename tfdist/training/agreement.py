@@ -9,9 +9,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfdist import internals
+from tfdist.optimizers import current_rate, unwrapped
 from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import Workers
 
@@ -51,23 +51,21 @@ def _same(name: str, first: Any, second: Any) -> bool:
 def model_facts(model: keras.Model, compiled: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for index, layer in enumerate(internals.all_layers(model)):
-        facts[f"the model's layer {index}"] = f"{type(layer).__name__}({_settings(layer)})"
+        facts[f"the model's layer {index}"] = _describe(layer)
     facts["the model's shapes"] = zlib.crc32(
         repr([(w.shape, w.trainable) for w in model.weights]).encode()
     )
     facts[_WEIGHTS] = [_checksum(weight) for weight in model.weights]
     if compiled:
         facts["the loss"] = json.dumps(keras.tree.flatten(model.loss), default=_describe)
-        if optimizer := getattr(model.optimizer, "inner_optimizer", model.optimizer):
-            facts["the optimizer"] = f"{type(optimizer).__name__}({_settings(optimizer)})"
-            facts["the learning rate"] = (
-                f"{float(tf.convert_to_tensor(optimizer.learning_rate)):.5g}"
-            )
+        if optimizer := unwrapped(model.optimizer):
+            facts["the optimizer"] = _describe(optimizer)
+            facts["the learning rate"] = f"{current_rate(optimizer):.5g}"
     return facts
 
 
-def _describe(loss: Any) -> str:
-    return f"{getattr(loss, '__name__', type(loss).__name__)}({_settings(loss)})"
+def _describe(part: Any) -> str:
+    return f"{getattr(part, '__name__', type(part).__name__)}({_settings(part)})"
 
 
 def _settings(part: Any) -> str:

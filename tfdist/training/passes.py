@@ -49,9 +49,9 @@ class Passes:
         self.loss_count = len(internals.compiled_losses(model))
         self._training = mode == "train"
         self._weights = model.trainable_weights if self._training else []
-        self._alone = not divided and variables.replicas.count == 1
+        self.alone = not divided and variables.replicas.count == 1
         # On a CPU, XLA fuses a large tensor into a concatenation that takes 40 ns an element.
-        self._largest_packed = -1 if self._alone else 512 if variables.replicas.on_cpu else math.inf
+        self._largest_packed = -1 if self.alone else 512 if variables.replicas.on_cpu else math.inf
         self._judge_spec = element_spec
         if not overrides(model, "compute_loss") and not overrides(model, "compute_metrics"):
             self._judge_spec = (None, *keras.utils.unpack_x_y_sample_weight(element_spec)[1:])
@@ -92,7 +92,7 @@ class Passes:
                     outputs = []
 
             # Every micro-batch must start from the same state, so its writes wait for the update.
-            state = [] if self._alone else scope.written()
+            state = [] if self.alone else scope.written()
             changes = [weighted_change(each, scope.rewind(each), share) for each in state]
         if not hasattr(self, "layout"):
             self.layout = Layout(

@@ -74,9 +74,8 @@ class Program:
             Update(model, variables, self.passes, adjustment).update
         )
         self._updater.xla = trial is not None and self._update_suits_xla()
-        alone = not divided and variables.replicas.count == 1
         updates_in_xla = mode == "test" or self._updater.xla
-        self.fusable = alone and self.xla and updates_in_xla and mode != "predict"
+        self.fusable = self.passes.alone and self.xla and updates_in_xla and mode != "predict"
 
     def needs_rows(self, xla: bool) -> bool:
         """Whether the model must be traced anew for each number of rows."""

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfdist import internals
 from tfdist.data.pipeline import present
+from tfdist.optimizers import unwrapped
 from tfdist.training.adjustment import Adjustment
 from tfdist.training.contribution import Contribution, Gradient, apply_change
 from tfdist.training.passes import Passes
@@ -48,7 +49,7 @@ def apply_locally(
 ) -> None:
     """Applies summed gradients to the replica whose `ReplicaScope` is open."""
     if adjustment.corrects_velocity:
-        for velocity in present(getattr(optimizer, "inner_optimizer", optimizer).momentums):
+        for velocity in present(unwrapped(optimizer).momentums):
             velocity.assign(velocity * tf.cast(factors[1], velocity.dtype))
     local = internals.local_optimizer(optimizer, factors[0], dict(adjustment.settings))
     local.apply_gradients(zip(gradients, weights, strict=True))
