@@ -1,4 +1,5 @@
 import json
+import os
 
 import keras
 import pytest
@@ -7,6 +8,7 @@ import tensorflow as tf
 import tfdist
 from tests.support import ON_GPU, python
 from tfdist import cuda_driver
+from tfdist.strategies import devices as device_setup
 from tfdist.strategies import factories
 from tfdist.strategies.cluster import find_cluster
 
@@ -38,6 +40,22 @@ def test_device_names_in_any_spelling(virtual_devices):
     devices = tfdist.mirrored(names).extended.worker_devices
     assert [device[-5:] for device in devices] == [f"{kind}:{index}" for index in (1, 2, 3, 0)]
     assert tfdist.one_device("cpu").extended.worker_devices[0].endswith("CPU:0")
+
+
+@pytest.mark.parametrize(
+    ("parts", "before", "after"),
+    [
+        (2, "--a=1", "--a=1 --xla_gpu_enable_cublaslt=false"),
+        (2, "--xla_gpu_enable_cublaslt=true", "--xla_gpu_enable_cublaslt=true"),
+        (1, "--a=1", "--a=1"),
+    ],
+)
+def test_only_a_split_gpu_goes_without_cublaslt(monkeypatch, parts, before, after):
+    monkeypatch.setenv("XLA_FLAGS", before)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a GPU"])
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: [None] * parts)
+    device_setup.prepare_split_gpus()
+    assert os.environ["XLA_FLAGS"] == after
 
 
 def test_separate_gpus_get_nccl(monkeypatch):

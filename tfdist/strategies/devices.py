@@ -13,6 +13,7 @@ from tfdist.backend import require_tensorflow_backend
 
 # The rest is for CUDA's own context and libraries.
 _SHARE_OF_GPU_MEMORY = 0.8
+_CUBLASLT_FLAG = "xla_gpu_enable_cublaslt"
 
 
 def virtual_devices(n: int) -> list[str]:
@@ -40,7 +41,20 @@ def virtual_devices(n: int) -> list[str]:
                 "Call it first, before any tensor, model or strategy is made. "
                 "In a notebook, restart the kernel."
             ) from error
+    prepare_split_gpus()
     return [f"/device:{physical.device_type}:{index}" for index in range(n)]
+
+
+def prepare_split_gpus() -> None:
+    """Keeps XLA from cuBLASLt if a GPU is split into logical devices.
+
+    Those share one cache of cuBLASLt's plans but are tuned apart, so one can be handed a plan that
+    does not fit its buffers, and crash. XLA reads its flags when the devices are set up.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    split = len(_logical_devices("GPU")) > len(tf.config.get_visible_devices("GPU"))
+    if split and _CUBLASLT_FLAG not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{_CUBLASLT_FLAG}=false".strip()
 
 
 def best_devices() -> list[str]:

@@ -14,7 +14,13 @@ from tfdist.arguments import one_of, whole_number
 from tfdist.log import log
 from tfdist.strategies import unused
 from tfdist.strategies.cluster import find_cluster
-from tfdist.strategies.devices import are_whole_gpus, best_devices, device_type, named_device
+from tfdist.strategies.devices import (
+    are_whole_gpus,
+    best_devices,
+    device_type,
+    named_device,
+    prepare_split_gpus,
+)
 from tfdist.strategies.workers import workers_of
 
 
@@ -65,6 +71,7 @@ def mirrored(devices: int | Sequence[str] | None = None) -> tf.distribute.Mirror
     device. Unlike TensorFlow's default, both work for any number of strategies in one process.
     """
     names = _choose(devices)
+    prepare_split_gpus()
     if len(names) > 1 and are_whole_gpus(names) and sys.platform == "linux":
         all_reduce = tf.distribute.NcclAllReduce()
     else:
