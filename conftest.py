@@ -17,6 +17,11 @@ settings.load_profile("seeded")
 tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache_folder(tmp_path_factory):
+    os.environ["TFDIST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def fresh_keras():
     keras.utils.set_random_seed(0)

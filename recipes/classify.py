@@ -8,23 +8,16 @@ from __future__ import annotations
 
 import keras
 import tensorflow as tf
-from absl import app, flags
+from absl import flags
 
 import tfdist
-from recipes import image_data
+from recipes import command, image_data
 
 _DATASET = flags.DEFINE_string(
     "dataset", "digits", "digits, fashion-mnist, a folder of IDX files, or a TFDS name."
 )
 _EPOCHS = flags.DEFINE_integer("epochs", 40, "The most epochs to train for.", lower_bound=1)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Rows for each replica.", lower_bound=1)
-_REPLICAS = flags.DEFINE_integer(
-    "virtual_devices",
-    None,
-    "Splits one device into this many. By default two, where there is no GPU.",
-    lower_bound=1,
-)
-_SEED = flags.DEFINE_integer("seed", 0, "Seeds the weights, the order and dropout.", lower_bound=0)
 
 BASE_BATCH_SIZE = 32
 
@@ -76,19 +69,10 @@ def train(
     return model
 
 
-def main(arguments: list[str]) -> None:
-    if arguments[1:]:
-        raise app.UsageError(
-            f"{arguments[1]!r} is not a flag. Did you mean --dataset={arguments[1]}?"
-        )
-    if _REPLICAS.value or not tf.config.list_physical_devices("GPU"):
-        tfdist.virtual_devices(_REPLICAS.value or 2)
-    strategy = tfdist.get_strategy()
-    keras.utils.set_random_seed(_SEED.value)
-    try:
+def main() -> None:
+    strategy = command.strategy(replicas=2)
+    with command.explaining_bad_input():
         data = image_data.load(_DATASET.value)
-    except (ModuleNotFoundError, ValueError) as error:
-        raise SystemExit(str(error)) from error
     model = train(data, strategy, _EPOCHS.value, _BATCH_SIZE.value)
     scores = tfdist.evaluate(model, *data.test, batch_size=256, verbose=0, return_dict=True)
     if tfdist.is_chief():
@@ -96,4 +80,4 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    command.run(main)

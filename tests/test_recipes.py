@@ -5,7 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from recipes import image_data
+import tfdist
+from recipes import image_data, rotations
+from tests.data.support import in_order
 from tests.support import ROOT, integers, python
 
 
@@ -14,6 +16,18 @@ def test_the_demo_reads_digits():
     result = python("-m", "recipes.classify")
     assert "mirrored strategy with 2 CPU" in result.stderr
     assert float(re.search(r"Held-out accuracy: ([\d.]+)% on 359", result.stdout)[1]) >= 97
+
+
+def test_rotations_are_learned_from_whole_groups_only(tmp_path):
+    rotations.write_digits(tmp_path, 300)
+    seen, held_out = rotations.load(tmp_path).split(0.8)
+    assert rotations.share_upright(rotations.train(seen, tfdist.mirrored(4)), held_out) > 0.85
+    torn = tfdist.data.from_arrays(in_order(seen), 64)
+    assert rotations.share_upright(rotations.train(torn, tfdist.mirrored(4)), held_out) < 0.6
+
+    (tmp_path / "digit7_rot180.png").unlink()
+    with pytest.raises(ValueError, match="digit7' has 3"):
+        rotations.load(tmp_path)
 
 
 def write_idx(path, array):

@@ -247,3 +247,27 @@ def test_models_with_their_own_step():
 
     first, second = run_on_cluster(train)
     assert first == second < 0.7
+
+
+def test_a_bad_file_is_named_or_left_out_on_every_worker(tmp_path):
+    paths = [tmp_path / f"{row}.npy" for row in range(12)]
+    for row in range(11):  # The last is missing, and falls to the second worker alone.
+        np.save(paths[row], X[row])
+
+    def pipeline(**options):
+        files = tfdist.data.from_files(paths, 4, labels=Y[:12], groups=2, shuffle=False, **options)
+        return files.map(lambda path, y: (np.load(path), y))
+
+    def train():
+        model = build_on(tfdist.get_strategy(), mlp)
+        with pytest.raises(tfdist.data.BadFileError, match=r"11\.npy does not exist"):
+            tfdist.evaluate(model, pipeline(), verbose=0)
+        lenient = pipeline(max_bad_files=1)
+        tfdist.fit(model, lenient, epochs=2, verbose=0)
+        return model.get_weights(), list(lenient.bad_files)
+
+    reference = build_on(None, mlp)
+    reference.fit(X[:10], Y[:10], batch_size=4, epochs=2, shuffle=False, verbose=0)
+    for weights, bad_files in run_on_cluster(train):
+        assert_close(weights, reference.get_weights())
+        assert bad_files == [str(paths[11])]

@@ -1,6 +1,28 @@
 """Pipelines whose order is a function of the seed, the batch size and the groups."""
 
-from tfdist.data.arrays import from_arrays
+from tfdist.data.auditing import Audit, audit
+from tfdist.data.bad_files import BadFileError
+from tfdist.data.builders.arrays import from_arrays
+from tfdist.data.builders.directory import from_directory
+from tfdist.data.builders.files import from_files
+from tfdist.data.builders.large_images import from_large_images
+from tfdist.data.builders.manifest import from_csv
+from tfdist.data.builders.series import from_series
+from tfdist.data.builders.tfds import from_tfds
+from tfdist.data.builders.tfrecords import from_tfrecords
 from tfdist.data.pipeline import Pipeline
 
-__all__ = ["Pipeline", "from_arrays"]
+__all__ = [
+    "Audit",
+    "BadFileError",
+    "Pipeline",
+    "audit",
+    "from_arrays",
+    "from_csv",
+    "from_directory",
+    "from_files",
+    "from_large_images",
+    "from_series",
+    "from_tfds",
+    "from_tfrecords",
+]

@@ -6,14 +6,14 @@ import abc
 import dataclasses
 import functools
 import itertools
-import numbers
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from tfdist.arguments import whole_number
+from tfdist.data.ids import number_ids
 from tfdist.data.permutation import Indices, permute
 from tfdist.seeds import mix
 
@@ -26,6 +26,36 @@ class Steps:
 
     rows: Indices  # [step, position in the batch]
     edges: Indices  # Where a batch may be cut: the start of each group, then the batch's end.
+    draws: NDArray[np.uint64]  # For each of `rows`: what keys its augmentation.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, steps: slice) -> Steps:
+        return Steps(self.rows[steps], self.edges, self.draws[steps])
+
+    def part(self, start: int, stop: int) -> Steps:
+        """The rows of each batch from one edge to another."""
+        edges = self.edges[(start <= self.edges) & (self.edges <= stop)] - start
+        return Steps(self.rows[:, start:stop], edges, self.draws[:, start:stop])
+
+    def without(self, unwanted: Collection[int]) -> Iterator[Steps]:
+        """The same steps, less every group that holds one of these rows."""
+        is_unwanted = np.isin(self.rows, list(unwanted))
+        sizes, done = np.diff(self.edges), 0
+        for step in np.flatnonzero(is_unwanted.any(axis=1)).tolist():
+            if done < step:
+                yield self[done:step]
+            whole = ~np.logical_or.reduceat(is_unwanted[step], self.edges[:-1])
+            kept = np.s_[step : step + 1, np.repeat(whole, sizes)]
+            yield Steps(self.rows[kept], np.r_[0, np.cumsum(sizes[whole])], self.draws[kept])
+            done = step + 1
+        if done < len(self):
+            yield self[done:]
+
+
+def _steps(rows: Indices, edges: Indices) -> Steps:
+    return Steps(rows, edges, np.broadcast_to(np.uint64(0), rows.shape))
 
 
 def pack(edges: Indices, limit: int) -> list[int]:
@@ -65,6 +95,10 @@ class Order(abc.ABC):
         """A micro-batch size that cuts no batch into more than `replicas` pieces."""
 
     @abc.abstractmethod
+    def leaders(self, rows: Indices) -> Indices:
+        """The first row of the group of each of `rows`."""
+
+    @abc.abstractmethod
     def describe(self) -> str:
         """The groups, in a few words that differ whenever they do."""
 
@@ -92,10 +126,13 @@ class EqualGroups(Order):
             if seed is not None:
                 groups = permute(groups, self.num_rows // group, seed, epoch)
             rows = (groups[:, None] * group + np.arange(group)).reshape(last - first, -1)
-            yield Steps(rows, np.arange(0, rows.shape[1] + 1, group))
+            yield _steps(rows, np.arange(0, rows.shape[1] + 1, group))
 
     def share_size(self, replicas: int) -> int:
         return -(-self.batch_size // (self.largest_group * replicas)) * self.largest_group
+
+    def leaders(self, rows: Indices) -> Indices:
+        return rows - rows % self.run_length
 
     def describe(self) -> str:
         return f"runs of {self.largest_group}"
@@ -109,14 +146,13 @@ class LabelledGroups(Order):
     each size out among the places of that size.
     """
 
-    def __init__(self, ids: np.ndarray, batch_size: int) -> None:
-        super().__init__(len(ids), batch_size)
-        _, first_rows, group_of_row = np.unique(ids, return_index=True, return_inverse=True)
-        leader = first_rows[group_of_row]
-        self._rows = np.argsort(leader, kind="stable")
-        _, self._starts, self._sizes = np.unique(
-            leader[self._rows], return_index=True, return_counts=True
-        )
+    def __init__(self, group_of_row: Indices, batch_size: int) -> None:
+        """Groups are numbered in the order of their first rows."""
+        super().__init__(len(group_of_row), batch_size)
+        self._group_of_row = group_of_row
+        self._rows = np.argsort(group_of_row, kind="stable")
+        self._sizes = np.bincount(group_of_row)
+        self._starts = np.cumsum(self._sizes) - self._sizes
         self.largest_group = int(self._sizes.max())
         self.regular = bool(self._sizes.min() == self.largest_group)
 
@@ -133,9 +169,17 @@ class LabelledGroups(Order):
         return self._pack(np.argsort(mix(np.arange(len(self._sizes)))))
 
     def steps_per_epoch(self, shuffled: bool) -> int:
+        if self.regular:
+            return -(-len(self._sizes) // (self.batch_size // self.largest_group))
         return len((self._mixed_packing if shuffled else self._source_packing)[1]) - 1
 
     def steps(self, seed: int | None, epoch: int, start: int, stop: int) -> Iterator[Steps]:
+        if self.regular:
+            size = self.largest_group
+            runs = EqualGroups(self.num_rows, self.batch_size // size * size, size)
+            for steps in runs.steps(seed, epoch, start, stop):
+                yield _steps(self._rows[steps.rows], steps.edges)
+            return
         batches = np.arange(start, stop)
         places, bounds = self._source_packing if seed is None else self._mixed_packing
         if seed is not None:
@@ -154,7 +198,7 @@ class LabelledGroups(Order):
             sizes = self._sizes[groups[0]]
             edges = np.concatenate([[0], np.cumsum(sizes)])
             firsts = np.repeat(self._starts[groups] - edges[:-1], sizes, axis=1)
-            yield Steps(self._rows[firsts + np.arange(edges[-1])], edges)
+            yield _steps(self._rows[firsts + np.arange(edges[-1])], edges)
 
     def share_size(self, replicas: int) -> int:
         group = self.largest_group
@@ -162,6 +206,9 @@ class LabelledGroups(Order):
             return -(-(self.batch_size // group) // replicas) * group
         # A piece ends up to one group short of its limit.
         return min(-(-self.batch_size // replicas) + group - 1, self.batch_size)
+
+    def leaders(self, rows: Indices) -> Indices:
+        return self._rows[self._starts[self._group_of_row[rows]]]
 
     def describe(self) -> str:
         checksum = zlib.crc32(self._rows.tobytes() + self._sizes.tobytes())
@@ -178,7 +225,8 @@ def make_order(num_rows: int, batch_size: int, groups: int | ArrayLike | None) -
         if num_rows % size:
             raise ValueError(
                 f"groups={size} does not divide the {num_rows} rows, so a group is incomplete. "
-                "Add the missing rows, or pass a group id for each row."
+                "Add the missing rows, or pass a group id for each row. For files, a function of "
+                f"the path together with group_size={size} names the incomplete groups."
             )
         if batch_size % size:
             raise ValueError(
@@ -187,30 +235,10 @@ def make_order(num_rows: int, batch_size: int, groups: int | ArrayLike | None) -
             )
         return EqualGroups(num_rows, batch_size, size)
 
-    ids = np.asarray(groups)
-    if ids.shape != (num_rows,):
-        raise ValueError(
-            f"groups has shape {ids.shape}, but there are {num_rows} rows. "
-            "Pass one id for each row, or a run length."
-        )
-    _check_ids(ids)
-    order = LabelledGroups(ids, batch_size)
+    order = LabelledGroups(number_ids(groups, num_rows, "groups"), batch_size)
     if order.largest_group > batch_size:
         raise ValueError(
             f"batch_size={batch_size} is smaller than the largest of groups, which has "
             f"{order.largest_group} rows. Pass a batch_size of at least {order.largest_group}."
         )
     return order
-
-
-def _check_ids(ids: np.ndarray) -> None:
-    if ids.dtype == object:  # A table's column, which may hold anything.
-        kind = str | bytes if isinstance(ids[0], str | bytes) else numbers.Real
-        unusable = [row for row, id_ in enumerate(ids) if not isinstance(id_, kind) or id_ != id_]
-    else:
-        unusable = list(np.flatnonzero(ids != ids))
-    if unusable:
-        raise ValueError(
-            f"groups[{unusable[0]}] is {ids[unusable[0]]}. Give every row an id, all of them "
-            "strings or all numbers; a row that stands alone needs one of its own."
-        )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Protocol, runtime_checkable
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,46 +14,25 @@ from numpy.typing import ArrayLike
 
 from tfdist import internals, seeds
 from tfdist.arguments import whole_number
-from tfdist.data.order import make_order, share_out
+from tfdist.data import datasets, subsets
+from tfdist.data.balancing import Balance
+from tfdist.data.cache import Cached
+from tfdist.data.functions import UserFunction
+from tfdist.data.labels import inverse_frequencies
+from tfdist.data.order import Steps, make_order, share_out
 from tfdist.data.permutation import Indices
-
-_BYTES_AT_ONCE = 4 << 20
-
-
-class Source(Protocol):
-    """Rows that can be read in any order."""
-
-    num_rows: int
-    element_spec: Any  # A structure of `tf.TensorSpec`, each with a batch axis.
-    row_bytes: int
-
-    def read(self, rows: Indices) -> list[np.ndarray]:
-        """Returns an array for each spec in `element_spec`, whose leading axes are `rows.shape`."""
-
-
-@runtime_checkable
-class InMemory(Protocol):
-    """A source whose rows are all at hand, and never change."""
-
-    def read_all(self) -> list[np.ndarray]: ...
-
-
-def present(structure: Any) -> list[Any]:
-    """The leaves of `structure`, without those that are None."""
-    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
-
-
-def restructure(template: Any, leaves: Any) -> Any:
-    """The inverse of `present`."""
-    supply = iter(leaves)
-    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(supply), template)
+from tfdist.data.reader import Reader
+from tfdist.data.source import Source, Subset
+from tfdist.data.subsets import PerRow
+from tfdist.data.transforms import Augmented, Expanded, Mapped
+from tfdist.log import log
 
 
 class Pipeline:
     """Batches whose rows follow from the seed, the epoch and the step alone.
 
     Every row comes once an epoch, and a group comes whole and in order, however many shards read
-    it. Make one with a builder such as `from_arrays`.
+    it. Make one with a builder such as `from_arrays`. No method changes a pipeline.
     """
 
     def __init__(
@@ -67,11 +49,13 @@ class Pipeline:
         self.shuffle = bool(shuffle)
         # Not a draw, which would differ between workers that have drawn other things before.
         seed = internals.global_seed() if seed is None else seed
-        self._seed = None if seed is None else seeds.resolve_seed(seed)
+        self.given_seed = None if seed is None else seeds.resolve_seed(seed)
+        self.training = True
+        self.balanced_classes: Indices | None = None
 
     @property
     def seed(self) -> int:
-        return seeds.process_seed if self._seed is None else self._seed
+        return seeds.process_seed if self.given_seed is None else self.given_seed
 
     @property
     def batch_size(self) -> int:
@@ -84,6 +68,135 @@ class Pipeline:
     @property
     def steps_per_epoch(self) -> int:
         return self.order.steps_per_epoch(self.shuffle)
+
+    @property
+    def element_spec(self) -> Any:
+        return Reader(self.source).element_spec
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each class id, where the source has names."""
+        return copy.copy(self.source.class_names)
+
+    @property
+    def bad_files(self) -> dict[str, str]:
+        """The files that `max_bad_files` has left out so far, each with its reason."""
+        return dict(self.source.bad_files.reasons)
+
+    def column(self, name: str) -> np.ndarray:
+        """What is known of each row without reading it, such as "path" or "label".
+
+        It is in source order, as the result of `tfdist.predict` is.
+        """
+        return subsets.column(self.source, name).copy()
+
+    def map(
+        self, fn: Callable[..., Any], *, batched: bool = False, parallel: bool = True
+    ) -> Pipeline:
+        """Applies `fn(x)` or `fn(x, y)` to each example.
+
+        `fn` is plain Python on NumPy values, or TensorFlow code, which is run as a graph. It must
+        not be random. It is tried on the first example at once.
+
+        Args:
+            batched: Whether `fn` takes and returns many examples, along a first axis.
+            parallel: Whether several threads may call a Python `fn` at once.
+        """
+        return self.replace(source=Mapped(self.source, UserFunction("map", fn, batched, parallel)))
+
+    def augment(
+        self, fn: Callable[..., Any], *, per_group: bool = False, parallel: bool = True
+    ) -> Pipeline:
+        """Applies `fn(x, y, seed)` to each example, in training only.
+
+        `seed` is a pair of integers that follows from the pipeline's seed, the epoch and the
+        example. It suits `np.random.default_rng` and `tf.random.stateless_*`, and Keras's random
+        layers follow it by themselves. With `per_group`, a group's rows all get the same one.
+        """
+        leaders = self.order.leaders if per_group else np.asarray
+        user = UserFunction("augment", fn, parallel=parallel)
+        return self.replace(source=Augmented(self.source, user, leaders), training=True)
+
+    def expand(self, fn: Callable[..., Any], *, parallel: bool = True) -> Pipeline:
+        """Turns each example into a group of rows, which `batch_size` counts one by one.
+
+        `fn` returns a list of examples, or one example whose arrays have the group as their first
+        axis. There, a single value such as a label goes with every row.
+        """
+        source = Expanded(self.source, UserFunction("expand", fn, parallel=parallel))
+        size, order = source.size, self.order
+        groups: int | Indices = order.run_length * size
+        if order.run_length != order.largest_group:
+            groups = order.leaders(np.arange(source.num_rows) // size)
+        classes = self.balanced_classes
+        return self.replace(
+            source=source,
+            order=make_order(source.num_rows, self.batch_size, groups),
+            balanced_classes=None if classes is None else np.repeat(classes, size),
+        )
+
+    def cache(self, max_bytes: int = 4 << 30) -> Pipeline:
+        """Keeps examples in memory once they have been read, up to `max_bytes`."""
+        return self.replace(source=Cached(self.source, whole_number("max_bytes", max_bytes)))
+
+    def balanced(self, labels: PerRow | None = None) -> Pipeline:
+        """Samples all classes equally often in training, in epochs of the same length.
+
+        `labels` are by default the examples' own. A group has the class of its first row.
+        """
+        classes = subsets.classes_of(self.source, labels, "labels")
+        Balance(self.order, classes, self.seed)  # It refuses what it cannot balance.
+        return self.replace(balanced_classes=classes)
+
+    def class_weights(self) -> dict[int, float]:
+        """A `class_weight` for `fit` under which all classes count the same. Masks count pixels."""
+        return inverse_frequencies(self.source)
+
+    def split(
+        self,
+        fraction: float,
+        by: PerRow | None = None,
+        stratify: PerRow | bool | None = None,
+        *,
+        seed: int = 0,
+    ) -> tuple[Pipeline, Pipeline]:
+        """Returns a pipeline with about `fraction` of the rows, and one with the others.
+
+        A group or an image's tiles stay on one side. Series are split by time, earlier first.
+
+        Args:
+            by: Rows that share a value stay on one side. It is a value for each row, a column's
+                name, or a function of the path.
+            stratify: Classes whose shares are to be the same on both sides, given as for `by`.
+                True takes the examples' labels.
+            seed: Selects the split. It is not the pipeline's, so that no row changes sides when
+                a run starts again with another order.
+        """
+        seed = seeds.resolve_seed(seed)
+        sides = subsets.split_rows(self.source, self.order, fraction, by, stratify, seed)
+        log.info("Split %d rows into %d and %d.", self.num_rows, *map(len, sides))
+        return self._select(sides[0]), self._select(sides[1])
+
+    def subset(self, indices: ArrayLike | slice, *, partial_images: bool = False) -> Pipeline:
+        """The rows that `indices` number or mark. It must take whole groups and whole images."""
+        return self._select(subsets.checked_rows(self.source, self.order, indices, partial_images))
+
+    def _select(self, rows: Indices) -> Pipeline:
+        classes = self.balanced_classes
+        return self.replace(
+            source=Subset(self.source, rows),
+            order=subsets.order_of(self.order, rows),
+            balanced_classes=None if classes is None else classes[rows],
+        )
+
+    def for_evaluation(self) -> Pipeline:
+        """Each row once, in source order, without augmentation: what `tfdist.evaluate` reads."""
+        return self._for_evaluation
+
+    @functools.cached_property
+    def _for_evaluation(self) -> Pipeline:
+        source = self.source.without_augmentation()
+        return self.replace(source=source, shuffle=False, training=False, balanced_classes=None)
 
     def dataset(
         self, epoch: int = 0, shard: int = 0, num_shards: int = 1, start_step: int = 0
@@ -105,30 +218,59 @@ class Pipeline:
                 f"start_step={start_step} is past the end of an epoch. Pass at most {total}."
             )
 
-        def stacked_slices() -> Iterator[tuple[np.ndarray, ...]]:
-            seed = self.seed if self.shuffle else None
-            for steps in self.order.steps(seed, epoch, start_step, total):
-                start, stop = share_out(steps.edges, num_shards)[shard : shard + 2]
-                stride = max(_BYTES_AT_ONCE // max(self.source.row_bytes * (stop - start), 1), 1)
-                for first in range(0, len(steps.rows), stride):
-                    yield tuple(self.source.read(steps.rows[first : first + stride, start:stop]))
+        def slices() -> Iterator[Steps]:
+            for steps in self.steps(epoch, start_step, total):
+                yield steps.part(*share_out(steps.edges, num_shards)[shard : shard + 2])
 
-        element_spec = self.source.element_spec
-        stacked = tuple(tf.TensorSpec([None, *s.shape], s.dtype) for s in present(element_spec))
-        options = tf.data.Options()
-        # This is one shard already; a strategy must not shard it again.
-        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-        return (
-            tf.data.Dataset.from_generator(stacked_slices, output_signature=stacked)
-            .prefetch(1)
-            .unbatch()
-            .map(lambda *leaves: restructure(element_spec, leaves))
-            .apply(tf.data.experimental.assert_cardinality(total - start_step))
-            .with_options(options)
+        return datasets.as_dataset(Reader(self.source), slices, total - start_step)
+
+    def for_keras(
+        self, strategy: tf.distribute.Strategy, *, drop_remainder: bool = False
+    ) -> tf.data.Dataset:
+        """A dataset for stock `model.fit` under `strategy`, with a new order on each pass.
+
+        Raises where Keras would tear a group or weigh rows unequally. For validation, call it on
+        `for_evaluation()`.
+        """
+        replicas = strategy.num_replicas_in_sync
+        if internals.place_in_cluster(strategy)[1] > 1:
+            raise ValueError("Keras's own fit does not run on several workers. Use tfdist.fit.")
+        if replicas > 1 and self.source.bad_files.limit:
+            raise ValueError(
+                "max_bad_files makes batches short, which model.fit cannot divide among "
+                f"{replicas} replicas. Leave it out, or use tfdist.fit."
+            )
+        count = datasets.steps_for_keras(self.order, self.steps_per_epoch, replicas, drop_remainder)
+        epochs = itertools.count()
+        return datasets.as_dataset(
+            Reader(self.source), lambda: self.steps(next(epochs), 0, count), count
         )
 
+    def steps(self, epoch: int, start: int, stop: int) -> Iterator[Steps]:
+        """The rows of steps `start` to `stop` of one epoch."""
+        for steps in self.order.steps(self.seed if self.shuffle else None, epoch, start, stop):
+            rows, visits = steps.rows, np.array(epoch)
+            if self._balance:
+                rows, visits = self._balance.sample(rows, epoch)
+            draws = seeds.mix(self.seed, visits) if self.training else steps.draws
+            yield Steps(rows, steps.edges, np.broadcast_to(draws, rows.shape))
+
+    @functools.cached_property
+    def _balance(self) -> Balance | None:
+        classes = self.balanced_classes
+        return None if classes is None else Balance(self.order, classes, self.seed)
+
+    def replace(self, **attributes: Any) -> Pipeline:
+        """A copy with other attributes, for tfdist's own use."""
+        twin = copy.copy(self)
+        for cached in ("_balance", "_for_evaluation"):
+            vars(twin).pop(cached, None)
+        vars(twin).update(attributes)
+        return twin
+
     def __repr__(self) -> str:
+        classes = f", class_names={self.class_names}" if self.class_names else ""
         return (
             f"<Pipeline of {self.num_rows} rows, batch_size={self.batch_size}, "
-            f"steps_per_epoch={self.steps_per_epoch}, shuffle={self.shuffle}>"
+            f"steps_per_epoch={self.steps_per_epoch}, shuffle={self.shuffle}{classes}>"
         )

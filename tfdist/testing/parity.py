@@ -10,7 +10,7 @@ import numpy as np
 
 import tfdist
 from tfdist.arguments import whole_number
-from tfdist.data.pipeline import present
+from tfdist.data.examples import present
 from tfdist.training.feeds.inputs import DEFAULT_BATCH_SIZE, is_batched
 from tfdist.training.own_step import has_own_step
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfdist.data.pipeline import present, restructure
+from tfdist.data.examples import present, restructure
 from tfdist.strategies.replicas import Replicas
 
 T = TypeVar("T")
@@ -45,6 +45,10 @@ class Sample:
     def specs(self, divided: bool, rows_known: bool) -> list[tf.TensorSpec]:
         rows = self.micro_batch_rows if divided else None
         return specs_of([tensor[:rows] for tensor in self.batch], rows_known)
+
+
+# Blocks are read in a thread of their own, which talks to the other workers on this channel.
+INPUT_CHANNEL = 1
 
 
 def steps_per_block(replicas: Replicas, batch_bytes: int) -> int:

@@ -14,7 +14,7 @@ from tfdist.arguments import optional_whole_number
 from tfdist.seeds import resolve_seed
 from tfdist.training import agreement, events
 from tfdist.training.adjustment import Adjustment
-from tfdist.training.checks import check_model, check_scope
+from tfdist.training.checks import check_class_names, check_model, check_scope
 from tfdist.training.engine import Engine
 from tfdist.training.feeds import inputs
 from tfdist.training.feeds.base import Feed
@@ -42,6 +42,10 @@ class Call:
     def feed(self, data: tuple[Any, Any, Any], names: inputs.Names, **options: Any) -> Feed:
         feed = self._feeds[names] = inputs.open_feed(data, self._engine.replicas, names, **options)
         self._cleanup.callback(feed.close)
+        if names is inputs.TRAINING:
+            self._engine.class_names = feed.class_names
+        elif self._mode != "predict":
+            check_class_names(self._engine.class_names, feed.class_names)
         return feed
 
     def check_agreement(self, **arguments: Any) -> None:

@@ -60,6 +60,16 @@ def check_scope(model: keras.Model, mode: Mode, caller: tf.distribute.Strategy |
                 )
 
 
+def check_class_names(trained: list[str] | None, tested: list[str] | None) -> None:
+    ids = {name: id_ for id_, name in enumerate(trained or ())}
+    for id_, name in enumerate(tested or ()):
+        if trained and (ids.get(name, id_) != id_ or (name not in ids and id_ < len(trained))):
+            raise ValueError(
+                f"The training data has the classes {trained}, but this data has {tested}, so "
+                "their ids differ. Pass class_names=train.class_names to its builder."
+            )
+
+
 def _describe(strategy: tf.distribute.Strategy) -> str:
     return f"{type(strategy).__name__} with {strategy.num_replicas_in_sync} replica(s)"
 

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.graphs import draws_statefully, operation_types
 from tfdist.seeds import mix
 from tfdist.training.variables import ReplicaVariables
 
@@ -17,8 +18,6 @@ from tfdist.training.variables import ReplicaVariables
 _SLOW_ON_CPU = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 # XLA pads results whose size depends on the data, and some later operations ignore the padding.
 _DATA_DEPENDENT_SHAPES = ("Where", "Unique", "UniqueV2", "DynamicPartition")
-# How the names of stateful random operations begin.
-TF_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
 
 Specs = tuple[tf.TensorSpec, ...]
 
@@ -110,7 +109,7 @@ class ReplicaFunction:
             # Inlined, micro-batches would run side by side and all hold memory at once.
             self._plain[key] = trace(body, experimental_attributes={"_noinline": True})
             used = operation_types(self._plain[key].graph)
-            self._uses_tf_random = any(kind.startswith(TF_RANDOM) for kind in used)
+            self._uses_tf_random = draws_statefully(used)
             self._compiler.operations |= used
             self._compiler.captured += self._plain[key].captured_inputs
         plain = self._plain[key]
@@ -119,10 +118,3 @@ class ReplicaFunction:
         if key not in self._with_xla:
             self._with_xla[key] = trace(lambda *flat: plain(*flat), jit_compile=True)
         return self._with_xla[key]
-
-
-def operation_types(graph: tf.Graph) -> set[str]:
-    """The types of the operations in `graph` and in the functions that it calls."""
-    definition = graph.as_graph_def()
-    bodies = definition.node, *(function.node_def for function in definition.library.function)
-    return {node.op for nodes in bodies for node in nodes}

@@ -29,6 +29,7 @@ class Engine:
         self.replicas = _replicas_of(model)
         self.variables = ReplicaVariables(model, self.replicas)
         self._compilation = _compilation(model)
+        self.class_names: list[str] | None = None  # Those of the latest training data.
         self._loops: dict[Any, Loop] = {}
         self._metrics: dict[tuple[int, ...], RunningMetrics] = {}
 

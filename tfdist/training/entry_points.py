@@ -174,7 +174,7 @@ def predict(
         callbacks.on_predict_begin()
         runner.run_epoch(0, callbacks)
         callbacks.on_predict_end()
-        return runner.predictions.result()
+        return runner.predictions.result(feed.left_out)
 
 
 def _test(

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from tfdist import internals
-from tfdist.data.pipeline import present
+from tfdist.data.examples import present
 from tfdist.training.blocks import Block
 from tfdist.training.losses import Batch
 

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present
+from tfdist.data.examples import present
 from tfdist.log import log
 from tfdist.seeds import mix
 from tfdist.strategies.replicas import Replicas

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present
+from tfdist.data.examples import present
 from tfdist.training.row_wise import overrides
 
 

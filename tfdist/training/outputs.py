@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present, restructure
+from tfdist.data.examples import present, restructure
 
 _VALUE = "value"
 

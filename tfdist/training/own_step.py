@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present, restructure
+from tfdist.data.examples import present, restructure
 from tfdist.log import log
 from tfdist.training.adjustment import Adjustment
 from tfdist.training.blocks import Division, Sample, from_transit

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present
+from tfdist.data.examples import present
 from tfdist.training import losses
 from tfdist.training.blocks import from_transit
 from tfdist.training.contribution import Contribution, Layout, weighted_change

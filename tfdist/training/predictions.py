@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -32,14 +32,26 @@ class Predictions:
             self._source_rows.append(block.source_rows[first:last].ravel())
         return self._structured(own)
 
-    def result(self) -> Any:
+    def result(self, left_out: Collection[int]) -> Any:
+        """Rows that were `left_out` keep their places, as NaN or else as zeros."""
         joined = [_joined(pieces) for pieces in zip(*self._pieces, strict=True)]
         if self._source_rows:
             rows = np.concatenate(self._source_rows)
+            if left_out:
+                joined = [
+                    _padded(each, len(left_out)) if len(each) == len(rows) else each
+                    for each in joined
+                ]
+                rows = np.r_[rows, list(left_out)]
             if (np.diff(rows) < 0).any():  # Groups brought their scattered rows together.
                 order = np.argsort(rows)
                 joined = [each[order] if len(each) == len(rows) else each for each in joined]
         return self._structured(joined)
+
+
+def _padded(outputs: np.ndarray, count: int) -> np.ndarray:
+    blank = np.nan if tf.as_dtype(outputs.dtype).is_floating else 0
+    return np.concatenate([outputs, np.full((count, *outputs.shape[1:]), blank, outputs.dtype)])
 
 
 def _interleaved(of_workers: tuple[np.ndarray, ...], steps: int) -> np.ndarray:

@@ -10,9 +10,9 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present
+from tfdist.data.examples import present
+from tfdist.graphs import TF_RANDOM, operation_types
 from tfdist.training import losses
-from tfdist.training.compiler import TF_RANDOM, operation_types
 from tfdist.training.labels import LabelRange, label_ranges
 from tfdist.training.row_wise import loss_is_row_wise, metrics_are_row_wise, overrides
 

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present
+from tfdist.data.examples import present
 from tfdist.optimizers import unwrapped
 from tfdist.training.adjustment import Adjustment
 from tfdist.training.contribution import Contribution, Gradient, apply_change

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,6 +40,8 @@ class Feed(Protocol):
     batch_size: int
     largest_group: int
     steps_per_epoch: int | None  # None where the length is not known.
+    left_out: Collection[int]  # The rows of bad files, and the others of their groups.
+    class_names: list[str] | None
 
     def sample(self) -> list[np.ndarray]:
         """The first batch. Reading it loses nothing."""

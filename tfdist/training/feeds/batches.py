@@ -11,8 +11,8 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.arrays import as_arrays
-from tfdist.data.pipeline import present
+from tfdist.data.builders.arrays import as_arrays
+from tfdist.data.examples import present
 
 
 class Batches:

@@ -9,8 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist.data.ids import class_ids
 from tfdist.data.permutation import Indices
-from tfdist.data.pipeline import Source
+from tfdist.data.source import Derived, Draws, Source
 
 
 class ClassWeights:
@@ -23,28 +24,27 @@ class ClassWeights:
 
     def add_to(self, batch: Any) -> Any:
         x, y = _inputs_and_labels(batch)
-        return x, y, self.of(y, batch_axes=1)
+        return x, y, self._of(y)
 
-    def of(self, y: np.ndarray, batch_axes: int) -> np.ndarray:
+    def _of(self, y: np.ndarray) -> np.ndarray:
         """Labels may be ids or one-hot. A class that is not named has weight 1."""
-        if y.ndim > batch_axes:
-            y = y.argmax(-1) if y.shape[-1] > 1 else y[..., 0]
+        y = class_ids(y)
         labels, positions = np.unique(np.rint(y), return_inverse=True)
         weights = [self._weights.get(int(label), 1.0) for label in labels]
         return np.array(weights, keras.config.floatx())[positions].reshape(y.shape)
 
 
-class WeightedSource:
-    def __init__(self, source: Source, weights: ClassWeights) -> None:
-        self._source, self._weights = source, weights
-        self.num_rows, self.row_bytes = source.num_rows, source.row_bytes
-        x, y = _inputs_and_labels(source.element_spec)
-        shape = y.shape[:-1] if y.shape.rank > 1 else y.shape
-        self.element_spec = x, y, tf.TensorSpec(shape, keras.config.floatx())
+class WeightedSource(Derived):
+    def __init__(self, parent: Source, weights: ClassWeights) -> None:
+        super().__init__(parent)
+        self._weights, self.in_memory = weights, parent.in_memory
+        self.first = parent.first[0], weights.add_to(parent.first[1])
 
-    def read(self, rows: Indices) -> list[np.ndarray]:
-        arrays = self._source.read(rows)
-        return [*arrays, self._weights.of(arrays[-1], rows.ndim)]
+    def over(self, parent: Source) -> Source:
+        return WeightedSource(parent, self._weights)
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        return self._weights.add_to(self.parent.load(rows, draws))
 
 
 def _inputs_and_labels(batch: Any) -> tuple[Any, Any]:

@@ -11,9 +11,9 @@ import keras
 import tensorflow as tf
 
 from tfdist.arguments import optional_whole_number
-from tfdist.data.arrays import ArraySource, as_arrays
-from tfdist.data.order import make_order
-from tfdist.data.pipeline import Pipeline, Source, present
+from tfdist.data.builders.arrays import ArraySource, as_arrays
+from tfdist.data.examples import present
+from tfdist.data.pipeline import Pipeline
 from tfdist.strategies.replicas import Replicas
 from tfdist.training.feeds.base import Feed
 from tfdist.training.feeds.batches import Batches
@@ -72,33 +72,35 @@ def open_feed(
     steps = optional_whole_number(names.steps, steps)
     batch_size = optional_whole_number(names.batch_size, batch_size)
     weights = None if class_weight is None else ClassWeights(class_weight)
-    source: Source
+    shuffle = shuffle_seed is not None
     if not is_batched(x):
         source = ArraySource(_packed(as_arrays(data, *names.arrays)))
         batch_size = batch_size or DEFAULT_BATCH_SIZE
         divides = source.num_rows % run_length == batch_size % run_length == 0
-        order = make_order(source.num_rows, batch_size, run_length if divides else None)
+        groups = run_length if divides else None
+        x = Pipeline(source, batch_size, groups=groups, seed=shuffle_seed)
     else:
         _refuse_beside_batches(data, batch_size, names)
         if not isinstance(x, Pipeline):
             batches = Batches(
                 names.arrays[0].removesuffix("[0]"),
                 x,
-                shuffle=shuffle_seed is not None,
+                shuffle=shuffle,
                 steps=steps,
                 steps_name=names.steps,
                 carry_on=names is TRAINING,
                 transform=(lambda batch: batch) if weights is None else weights.add_to,
             )
             return StreamFeed(batches, replicas)
-        source, order = x.source, x.order
-        shuffle_seed = x.seed if x.shuffle and shuffle_seed is not None else None
-    shuffle_seed = replicas.workers.meet("the choice of an order", shuffle_seed)[0]
+    x = x if names is TRAINING else x.for_evaluation()
+    x = x.replace(
+        source=x.source if weights is None else WeightedSource(x.source, weights),
+        shuffle=shuffle and x.shuffle,
+        given_seed=replicas.workers.meet("the choice of an order", x.seed)[0],
+    )
     return PipelineFeed(
-        source if weights is None else WeightedSource(source, weights),
-        order,
+        x,
         replicas,
-        seed=shuffle_seed,
         steps=steps,
         carry_on=names is TRAINING,
         read_often=names in (TRAINING, VALIDATION),

@@ -7,16 +7,16 @@ would lose and repeat rows after any unseeded shuffle.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.data.pipeline import present, restructure
+from tfdist.data.examples import present, restructure
 from tfdist.strategies.replicas import Replicas
-from tfdist.training.blocks import MAX_STEPS, Block, place, steps_per_block
+from tfdist.training.blocks import INPUT_CHANNEL, MAX_STEPS, Block, place, steps_per_block
 from tfdist.training.feeds.base import Cut
 from tfdist.training.feeds.batches import Batches
 
@@ -24,11 +24,12 @@ Arrays = list[np.ndarray]
 
 # More batch sizes than this, and compiling each would cost more than it gains.
 _MAX_BATCH_SIZES = 4
-_CHANNEL = 1  # Blocks are read in a thread of their own.
 
 
 class StreamFeed:
     largest_group = 1
+    left_out: Collection[int] = ()
+    class_names: list[str] | None = None
 
     def __init__(self, batches: Batches, replicas: Replicas) -> None:
         self._batches, self._replicas, self._workers = batches, replicas, replicas.workers
@@ -104,10 +105,12 @@ class StreamFeed:
             try:
                 stack, failure = next(stacks, []), b""
             except Exception as error:
-                self._workers.broadcast([np.array(repr(error).encode(), object)], channel=_CHANNEL)
+                self._workers.broadcast(
+                    [np.array(repr(error).encode(), object)], channel=INPUT_CHANNEL
+                )
                 raise
             failure, *stack = self._workers.broadcast(
-                [np.array(failure, object), *stack], channel=_CHANNEL
+                [np.array(failure, object), *stack], channel=INPUT_CHANNEL
             )
             if failure:
                 raise RuntimeError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from tfdist.data import examples as bulk
 from tfdist.data.permutation import Indices
-from tfdist.data.pipeline import Pipeline, present
-
-_ALIGNMENT = 64
+from tfdist.data.pipeline import Pipeline
+from tfdist.data.source import Columns, Draws, Source
 
 
 def from_arrays(
@@ -38,57 +37,30 @@ def from_arrays(
     return Pipeline(source, batch_size, groups=groups, shuffle=shuffle, seed=seed)
 
 
-class ArraySource:
-    def __init__(self, arrays: Any) -> None:
-        self.arrays = arrays
-        self._leaves = present(arrays)
-        self._dtypes = [delivered_dtype(leaf) for leaf in self._leaves]
-        self.num_rows = len(self._leaves[0])
-        self.element_spec = batch_spec(arrays)
-        self.row_bytes = sum(
-            math.prod(leaf.shape[1:]) * dtype.itemsize
-            for leaf, dtype in zip(self._leaves, self._dtypes, strict=True)
-        )
+class ArraySource(Source):
+    in_memory = True
 
-    def read(self, rows: Indices) -> list[np.ndarray]:
-        return [
-            _take(leaf, rows, dtype) for leaf, dtype in zip(self._leaves, self._dtypes, strict=True)
-        ]
+    def __init__(self, arrays: Any, more_columns: Columns | None = None) -> None:
+        self._arrays, self._more_columns = arrays, more_columns or {}
+        self.num_rows = len(bulk.present(arrays)[0])
 
-    def read_all(self) -> list[np.ndarray]:
-        return list(map(np.asarray, self._leaves, self._dtypes))
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        return bulk.each_leaf(lambda array: _take(array, rows), self._arrays)
+
+    def load_all(self) -> Any:
+        return bulk.each_leaf(bulk.delivered, self._arrays)
+
+    def columns(self) -> Columns:
+        y = self._arrays[1] if isinstance(self._arrays, tuple) and len(self._arrays) > 1 else None
+        return self._more_columns | ({"label": lambda: y} if isinstance(y, np.ndarray) else {})
 
 
-def _take(array: np.ndarray, rows: Indices, dtype: np.dtype) -> np.ndarray:
+def _take(array: np.ndarray, rows: Indices) -> np.ndarray:
     # `take` is faster than indexing, but first copies all of an array that is not contiguous.
+    dtype = bulk.delivered_dtype(array)
     if array.dtype != dtype or dtype.hasobject or not array.flags.c_contiguous:
         return array[rows].astype(dtype, copy=False)
-    # TensorFlow takes over a buffer that is aligned, and copies any other.
-    shape = (*rows.shape, *array.shape[1:])
-    size = math.prod(shape) * dtype.itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    return array.take(rows, 0, buffer[start : start + size].view(dtype).reshape(shape), "clip")
-
-
-def delivered_dtype(array: np.ndarray) -> np.dtype:
-    """Floats become Keras's `floatx`, as they do in `model.fit`."""
-    if array.dtype.kind in "USO":
-        return np.dtype(object)
-    return (
-        np.dtype(keras.config.floatx())
-        if array.dtype.kind == "f"
-        else array.dtype.newbyteorder("=")
-    )
-
-
-def batch_spec(arrays: Any) -> Any:
-    def spec(array: np.ndarray | None) -> tf.TensorSpec | None:
-        if array is None:
-            return None
-        return tf.TensorSpec([None, *array.shape[1:]], tf.as_dtype(delivered_dtype(array)))
-
-    return tf.nest.map_structure(spec, arrays)
+    return array.take(rows, 0, bulk.aligned_empty((len(rows), *array.shape[1:]), dtype), "clip")
 
 
 def as_arrays(structure: Any, *names: str, may_be_empty: bool = False) -> Any:
@@ -103,9 +75,9 @@ def as_arrays(structure: Any, *names: str, may_be_empty: bool = False) -> Any:
             return None
         if isinstance(value, Mapping):
             return {key: convert(item, f"{name}[{key!r}]") for key, item in value.items()}
-        if isinstance(value, tuple) or (isinstance(value, list) and _holds_arrays(value)):
+        if bulk.is_nested(value):
             items = [convert(item, f"{name}[{index}]") for index, item in enumerate(value)]
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+            return bulk.like(value, items)
         array = _as_array(value, name)
         lengths[name] = len(array)
         return array
@@ -125,12 +97,6 @@ def as_arrays(structure: Any, *names: str, may_be_empty: bool = False) -> Any:
             f"The data is empty: {found or f'{names[0]} holds no array'}. Pass at least one row."
         )
     return arrays
-
-
-def _holds_arrays(items: list[Any]) -> bool:
-    """Tells a list of inputs from a list of rows."""
-    first = next((item for item in items if item is not None), None)
-    return isinstance(first, Mapping) or getattr(first, "ndim", 0) > 0
 
 
 def _as_array(value: Any, name: str) -> np.ndarray:

@@ -1,0 +1,180 @@
+"""Times the dataset builders beside the stock readers, and measures what large inputs cost.
+
+python -m benchmarks.inputs --cases=arrays,jpegs
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import io
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+from absl import app, flags
+
+from benchmarks import input_files
+from tfdist import data
+
+BATCH_SIZE = 128
+_ROUNDS = 5
+_AUTO = tf.data.AUTOTUNE
+
+
+def compare(title: str, rows: int, ours: tf.data.Dataset, **peers: tf.data.Dataset) -> None:
+    """The sides take turns. A graph drains each, since a Python loop would be the limit."""
+
+    def counter(dataset: tf.data.Dataset) -> Any:
+        def add(total: tf.Tensor, batch: Any) -> tf.Tensor:
+            return total + tf.shape(tf.nest.flatten(batch)[0])[0]
+
+        return tf.function(lambda: dataset.reduce(0, add), autograph=False)
+
+    counters = {name: counter(each) for name, each in {"tfdist": ours, **peers}.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in counters}
+    for _ in range(1 + _ROUNDS):
+        for name, count in counters.items():
+            start = time.perf_counter()
+            if (found := int(count())) != rows:
+                raise RuntimeError(f"{title}: {name} gave {found} rows, not {rows}.")
+            seconds[name].append(time.perf_counter() - start)
+    rates = {name: rows / statistics.median(each[1:]) for name, each in seconds.items()}
+    print(title)
+    for name, rate in rates.items():
+        print(f"  {name:10} {rate:11,.0f} rows/s   tfdist is {rates['tfdist'] / rate:5.2f}x")
+
+
+def arrays(_: Path) -> None:
+    images, labels = input_files.small_images()
+    rows = len(labels)
+    for pair in ((images, labels), (images.astype("float32"), labels)):
+        title, stock = f"{pair[0].dtype} arrays", tf.data.Dataset.from_tensor_slices(pair)
+        ours = functools.partial(data.from_arrays, pair, BATCH_SIZE)
+        shuffled = stock.shuffle(rows, seed=0)
+        compare(title, rows, ours().dataset(), stock=_batched(shuffled))
+        grouped = _batched(stock.batch(4).shuffle(rows).unbatch())
+        compare(f"{title}, groups of 4", rows, ours(groups=4).dataset(), stock=grouped)
+        shard = _batched(shuffled.shard(8, 0), BATCH_SIZE // 8)
+        compare(f"{title}, one shard of 8", rows // 8, ours().dataset(0, 0, 8), stock=shard)
+
+
+def _batched(dataset: tf.data.Dataset, size: int = BATCH_SIZE) -> tf.data.Dataset:
+    return dataset.batch(size).prefetch(_AUTO)
+
+
+def jpegs(root: Path) -> None:
+    for count, height, width in ((2000, 375, 500), (300, 1200, 1600)):
+        folder = input_files.jpegs(root, count, height, width)
+        with contextlib.redirect_stdout(io.StringIO()):
+            stock = keras.utils.image_dataset_from_directory(folder, image_size=(224, 224))
+        decoding = tf.data.Dataset.from_tensor_slices(stock.file_paths).map(
+            lambda path: tf.io.decode_jpeg(tf.io.read_file(path))[:1, :1], _AUTO
+        )
+        ours = data.from_directory(folder, 32, image_size=224)
+        title = f"JPEGs of {width}x{height}, to 224x224"
+        compare(title, count, ours.dataset(), stock=stock, decoding=_batched(decoding, 32))
+        _seek(ours)
+
+
+def _seek(pipeline: data.Pipeline) -> None:
+    def first_batch(step: int) -> float:
+        start = time.perf_counter()
+        next(iter(pipeline.dataset(start_step=step)))
+        return time.perf_counter() - start
+
+    steps = 0, pipeline.steps_per_epoch * 9 // 10 - 1
+    early, late = (statistics.median(first_batch(step) for _ in range(_ROUNDS)) for step in steps)
+    print(f"  first batch: {early:.3f} s at the start, {late:.3f} s at 90%")
+
+
+def tfrecords(root: Path) -> None:
+    def parse(batch: tf.Tensor) -> Any:
+        kinds = {"x": tf.io.FixedLenFeature([], tf.string), "y": tf.io.FixedLenFeature([], "int64")}
+        example = tf.io.parse_example(batch, kinds)
+        return tf.io.decode_raw(example["x"], tf.uint8), example["y"]
+
+    for count, size in ((200_000, 784), (8000, 100_000)):
+        paths = sorted(map(str, input_files.records(root, count, size).iterdir()))
+        stock = tf.data.TFRecordDataset(paths, num_parallel_reads=_AUTO).shuffle(count // 8)
+        stock = stock.batch(BATCH_SIZE).map(parse, _AUTO).prefetch(_AUTO)
+        ours = data.from_tfrecords(paths, BATCH_SIZE).map(parse, batched=True)
+        compare(f"TFRecords of {size} bytes, parsed", count, ours.dataset(), stock=stock)
+        _seek(ours)
+
+
+def tfds(root: Path) -> None:
+    from tensorflow_datasets import ReadConfig, builder_from_directory
+
+    for count, side in ((40_000, 32), (2000, 224)):
+        folder = input_files.prepared(root, count, side)
+        stock = builder_from_directory(folder).as_dataset(
+            "train", as_supervised=True, read_config=ReadConfig(try_autocache=False)
+        )
+        ours = data.from_tfds(folder, BATCH_SIZE).dataset()
+        compare(f"TFDS images of {side}x{side}", count, ours, stock=_batched(stock.shuffle(1000)))
+
+
+def paths(_: Path) -> None:
+    for count in (3_000_000, 30_000_000):
+        _in_new_process(_list_paths, count)
+
+
+def _list_paths(count: int) -> None:
+    names = [f"/scans/{row >> 10}/{row}.dcm" for row in range(count)]
+    with _cost(f"{count:,} paths, to the first batch"):
+        next(iter(data.from_files(names, BATCH_SIZE, groups=4).dataset()))
+
+
+def large(root: Path) -> None:
+    for write in (input_files.large_tiff, input_files.large_dicom):
+        _in_new_process(_read_tiles, next(write(root).iterdir()))
+
+
+def _read_tiles(path: Path) -> None:
+    with _cost(f"An epoch of tiles from 2 GiB of {path.suffix}"):
+        rows = sum(map(len, data.from_large_images([path], 32).dataset()))
+    print(f"  {rows} tiles")
+
+
+def _in_new_process(function: Callable[..., None], *arguments: Any) -> None:
+    """A process's peak memory cannot be reset."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(function, *arguments).result()
+
+
+@contextlib.contextmanager
+def _cost(title: str) -> Any:
+    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    print(f"{title}: {seconds:.2f} s, {(peak - before) / 1e6:.0f} MB more memory", flush=True)
+
+
+CASES = {case.__name__: case for case in (arrays, jpegs, tfrecords, tfds, paths, large)}
+
+
+def main(_: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(flags.FLAGS.folder or scratch)
+        os.environ["TFDIST_CACHE_DIR"] = scratch
+        for name in flags.FLAGS.cases:
+            CASES[name](root)
+
+
+if __name__ == "__main__":
+    flags.DEFINE_list("cases", list(CASES), f"Any of {', '.join(CASES)}.")
+    flags.DEFINE_string("folder", None, "Keeps the generated files, 6 GB in all, for another run.")
+    flags.register_validator("cases", set(CASES).issuperset, f"Choose from {', '.join(CASES)}.")
+    app.run(main)

@@ -1,0 +1,94 @@
+import pytest
+
+from tests.data.support import batches, in_order, save
+from tests.support import assert_close
+from tfdist.data import from_csv
+
+CLEAN = "path,label,patient\ncat/é 1.png,cat,007\ndog/2.png,dog,7\ncat/3.png,cat,007\n"
+
+
+def table(tmp_path, content, **options):
+    (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return from_csv(tmp_path / "t.csv", 2, shuffle=False, **options)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , ").replace("path", "Path").replace("label", "LABEL"),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Scans, 2024\n\n" + CLEAN.replace("\n", ",,\n") + ",,,,\n,,,,\n",
+        CLEAN.replace("dog,7\n", '"dog", "7"\n\n'),
+        CLEAN.replace("/", "\\"),
+        CLEAN.replace("patient", "patient,note").replace(",7\n", ',7,"two\nlines, too"\n'),
+    ],
+)
+def test_manifests_as_spreadsheets_save_them(tmp_path, content):
+    for value, name in enumerate(["cat/é 1.png", "dog/2.png", "cat/3.png"]):
+        save(tmp_path / name, value)
+    pipeline = table(tmp_path, content, groups="patient", image_size=2)
+    found = [(x[:, 0, 0, 0].tolist(), y.tolist()) for x, y in batches(pipeline)]
+    assert found == [([0, 2], [0, 0]), ([1], [1])] and pipeline.class_names == ["cat", "dog"]
+    assert table(tmp_path, content).column("patient").tolist() == ["007", "7", "007"]
+
+
+def test_paths_and_splitting_by_a_column(tmp_path):
+    sides = table(tmp_path, CLEAN, root="/data").split(0.6, by="Patient")
+    assert [side.column("path").tolist() for side in sides] == [
+        ["/data/cat/é 1.png", "/data/cat/3.png"],
+        ["/data/dog/2.png"],
+    ]
+    wide = table(tmp_path, CLEAN.encode("utf-16"), encoding="utf-16", class_names=["dog", "cat"])
+    assert in_order(wide)[1].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "y"),
+    [
+        ("a,b,label\n1.5,-2,10\n3e1,+.5,2\n", {}, [10, 2]),
+        (",a,b,label\n0,1.5,-2,0.5\n1,30,0.5,2\n", {}, [0.5, 2]),
+        ("a;b;y\n1,5;-2;0,5\n30;0,5;2\n", {"decimal": ",", "label": "y"}, [0.5, 2]),
+        ("b,c,a\n-2,x,1.5\n.5,y,30\n", {"features": ["a", "b"], "label": ["b"]}, [-2, 0.5]),
+        ("a,b,label\n1.5,-2,10\n30,.5,2\n", {"class_names": ["2", "10"]}, [1, 0]),
+        ("Title\n\na,b,y,z\n1.5,-2,1,2\n30,.5,3,4\n", {"label": ["y", "z"]}, [[1, 2], [3, 4]]),
+    ],
+)
+def test_numeric_features(tmp_path, content, options, y):
+    found_x, found_y = in_order(table(tmp_path, content, **options))
+    assert (found_x.tolist(), found_y.tolist()) == ([[1.5, -2], [30, 0.5]], y)
+
+
+def test_a_title_above_unnamed_columns(tmp_path):
+    assert_close(
+        in_order(table(tmp_path, "Measured today\na,b\n1,2\n3,4\n")).ravel().tolist(), [1, 2, 3, 4]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN.encode("cp1252"), {}, "not utf-8 text.*encoding='cp1252'"),
+        (CLEAN, {"label": "kind"}, "no column 'kind'. Its header names 'path', 'label', 'patient'"),
+        (CLEAN.replace(",dog,", ",,"), {}, "line 3 .*'label' is empty"),
+        (CLEAN.replace(",dog,", ",Cat,"), {}, "line 3 .*holds 'Cat'. Other lines have 'cat'"),
+        (CLEAN.replace(",dog,", ",N/A,"), {}, "line 3 .*looks like a gap"),
+        (CLEAN.replace("dog/2", "dog,2"), {}, "Line 3 .*4 cells.*quotes"),
+        (CLEAN.replace("path", "file"), {}, "'file' .*cannot be a feature. Pass path="),
+        (CLEAN.replace("patient", "Label"), {}, "several columns 'label'"),
+        ("a;b\n\n1;2\n1,5;2\n", {}, "line 4 .*holds '1,5'.*decimal=','"),
+        ("a;b\n1.234;2\n", {"decimal": ","}, "holds '1.234'"),
+        ("a,label\n1,0\n2,1\n3,one\n", {}, "line 4 .*holds 'one'"),
+        ("a,b\n1,nan\n2,3\n", {}, "line 2 .*holds 'nan'"),
+        ("1,2\n3,4\n", {}, "has no header"),
+        ("a,b\n", {}, "no rows"),
+        ("", {}, "no header"),
+    ],
+)
+def test_what_is_doubtful_is_named(tmp_path, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        table(tmp_path, content, **options)

@@ -1,0 +1,113 @@
+"""Tiles of images that are too large to load, as a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdist.arguments import one_of, optional_whole_number
+from tfdist.data.bad_files import BadFiles
+from tfdist.data.builders.files import FileSource, Labels, pipeline_of
+from tfdist.data.files.listing import Paths, find_files
+from tfdist.data.files.pairing import pair_by_name
+from tfdist.data.images.boxes import Boxes, GivenBoxes
+from tfdist.data.images.decoding import checked_size
+from tfdist.data.images.masks import Color, Colors, MaskCoding
+from tfdist.data.images.tiles import TileOptions, Tiles
+from tfdist.data.pipeline import Pipeline
+from tfdist.data.subsets import PerRow
+
+
+def from_large_images(
+    paths: Paths,
+    batch_size: int,
+    *,
+    tile_size: int | Sequence[int] = 256,
+    stride: int | Sequence[int] | None = None,
+    tiles_per_image: int | None = None,
+    channels: int | None = None,
+    normalize: bool = False,
+    with_position: bool = False,
+    labels: Labels | None = None,
+    masks: Paths | Callable[[str], Any] | None = None,
+    colors: Colors | None = None,
+    void: Color | None = None,
+    boxes: GivenBoxes | None = None,
+    max_boxes: int = 100,
+    class_names: Sequence[str] | None = None,
+    groups: int | PerRow | None = None,
+    group_size: int | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+    max_bad_files: int = 0,
+) -> Pipeline:
+    """Makes a pipeline of tiles from TIFF, DICOM and `.npy` files, reading only what each needs.
+
+    Tiles are floats of [height, width, channel]: rescaled as the file says, and bright where high.
+    `y` is the label, mask or boxes, or a dict of those if there are several. The arguments not
+    listed here are those of `from_files` and `from_directory`.
+
+    Args:
+        stride: From one tile to the next; by default `tile_size`.
+        tiles_per_image: Samples that many, at new places in each epoch, instead of covering the
+            image. Then no file is opened before its turn.
+        channels: 1 or 3 converts between grey and colour. By default, they stay as stored.
+        normalize: Maps the file's window, or else the range of its bits, to between 0 and 1.
+        with_position: Makes `x` a dict of "tile", "image" (its number) and "offset" (top, left).
+        labels: One for each image, or a function of the path.
+        masks: A list in the order of `paths`, a function of the path, or a pattern or folder
+            whose files are paired by name.
+        boxes: For each image, rows of (left, top, right, bottom) and perhaps a class: in a list,
+            in a dict by path, or from a function of the path.
+        max_boxes: A tile's boxes are padded to [max_boxes, 5], with the class -1.
+    """
+    one_of("channels", channels, (None, 1, 3))
+    if tiles_per_image is not None and stride is not None:
+        raise ValueError("Both stride and tiles_per_image were given. Pass one of them.")
+    if masks is None and (colors is not None or void is not None):
+        raise ValueError("colors and void are for masks. Pass those as masks.")
+    images, bad_files = find_files(paths), BadFiles(max_bad_files)
+    count = len(images)
+    mask_of: Callable[[int], str] | None = None
+    if masks is not None:
+        images, mask_of = _with_masks(images, masks, bad_files)
+        if len(images) < count and any(
+            isinstance(e, Sequence | np.ndarray) for e in (labels, boxes)
+        ):
+            raise ValueError(
+                "Some images have no mask. Pass labels and boxes as functions of the path."
+            )
+    coding = MaskCoding(colors, void, class_names)
+    files = FileSource(images, labels, coding.class_names, bad_files)
+    tile = checked_size("tile_size", tile_size)
+    options = TileOptions(
+        size=tile,
+        stride=tile if stride is None else checked_size("stride", stride),
+        per_image=optional_whole_number("tiles_per_image", tiles_per_image),
+        channels=channels,
+        normalize=normalize,
+        with_position=with_position,
+        mask_of=mask_of,
+        coding=coding,
+        boxes=None if boxes is None else Boxes(boxes, len(images), max_boxes),
+    )
+    return pipeline_of(Tiles(files, options), batch_size, groups, group_size, shuffle, seed)
+
+
+def _with_masks(
+    images: np.ndarray, masks: Any, bad_files: BadFiles
+) -> tuple[np.ndarray, Callable[[int], str]]:
+    if callable(masks):
+        return images, lambda image: os.fspath(masks(os.fspath(images[image])))
+    found = find_files(masks, "masks")
+    if isinstance(masks, str | os.PathLike | set) and len(images) + len(found) > 2:
+        # A pattern for the images may match the masks too.
+        own = set(found)
+        candidates = [path for path in map(os.fspath, images) if path not in own]
+        images, found = pair_by_name(candidates, list(found), bad_files)
+    elif len(found) != len(images):
+        raise ValueError(f"masks has {len(found)} paths for {len(images)} images. Pass one each.")
+    return images, lambda image: os.fspath(found[image])

@@ -1,0 +1,120 @@
+"""Examples in bulk: a structure of tuples and dicts with a column at each leaf.
+
+A column is an array with a row for each example. Examples of unequal shapes, such as images that
+are not yet resized, make a *ragged* column: an array of objects that are arrays.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+_ALIGNMENT = 64
+
+
+def present(structure: Any) -> list[Any]:
+    """The leaves of `structure`, without those that are None."""
+    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
+
+
+def restructure(template: Any, leaves: Any) -> Any:
+    """The inverse of `present`."""
+    supply = iter(leaves)
+    return each_leaf(lambda _: next(supply), template)
+
+
+def each_leaf(function: Callable[..., Any], *structures: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda *leaves: None if leaves[0] is None else function(*leaves), *structures
+    )
+
+
+def is_nested(value: Any) -> bool:
+    """Tells a tuple or list of inputs from a list of rows."""
+    if not isinstance(value, list):
+        return isinstance(value, tuple)
+    first = next((item for item in value if item is not None), None)
+    return isinstance(first, Mapping) or len(getattr(first, "shape", None) or ()) > 0
+
+
+def like(template: Any, items: Any) -> tuple[Any, ...]:
+    return type(template)(*items) if hasattr(template, "_fields") else tuple(items)
+
+
+def stack(examples: Sequence[Any]) -> Any:
+    first = examples[0]
+    if first is None:
+        return None
+    if isinstance(first, Mapping):
+        return {key: stack([example[key] for example in examples]) for key in first}
+    if is_nested(first):
+        return like(first, map(stack, zip(*examples, strict=True)))
+    if tf.is_tensor(first):
+        return stack([each.numpy() if tf.is_tensor(each) else each for each in examples])
+    if isinstance(first, os.PathLike):
+        return objects(list(map(os.fspath, examples)))
+    if isinstance(first, str | bytes):
+        return objects(examples)
+    arrays = list(map(np.asarray, examples))
+    if len({(array.shape, array.dtype) for array in arrays}) > 1 and arrays[0].ndim:
+        return objects(list(map(delivered, arrays)))
+    return delivered(np.array(arrays))
+
+
+def unstack(examples: Any) -> Iterator[Any]:
+    if examples is None:
+        return itertools.repeat(None)
+    if isinstance(examples, Mapping):
+        values = zip(*map(unstack, examples.values()), strict=False)
+        return (dict(zip(examples, each, strict=True)) for each in values)
+    if isinstance(examples, tuple):
+        items = zip(*map(unstack, examples), strict=False)
+        return (like(examples, each) for each in items) if type(examples) is not tuple else items
+    return iter(examples)
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def is_ragged(column: np.ndarray) -> bool:
+    return column.dtype == object and column.ndim == 1 and isinstance(column[0], np.ndarray)
+
+
+def size_in_bytes(examples: Any) -> int:
+    def size(array: np.ndarray) -> int:
+        if array.dtype != object:
+            return array.nbytes
+        return sum(size(v) if isinstance(v, np.ndarray) else 64 + len(v) for v in array.flat)
+
+    return sum(map(size, present(examples)))
+
+
+def delivered_dtype(array: np.ndarray) -> np.dtype:
+    """Floats become Keras's `floatx`, as they do in `model.fit`."""
+    if array.dtype.kind in "USO":
+        return np.dtype(object)
+    if array.dtype.kind == "f":
+        return np.dtype(keras.config.floatx())
+    return array.dtype.newbyteorder("=")
+
+
+def delivered(array: np.ndarray) -> np.ndarray:
+    return array.astype(delivered_dtype(array), copy=False)
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """TensorFlow takes over a buffer that is aligned, and copies any other."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,57 @@
+"""Finds each image's mask by name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfdist.data.bad_files import BadFileError, BadFiles, some_of
+from tfdist.data.classes import normalized
+from tfdist.data.examples import objects
+
+_SUFFIX = re.compile(r"[-_. ][^\W\d][^/]*$")  # Such as "_mask".
+
+
+def pair_by_name(
+    images: Sequence[str], masks: Sequence[str], bad_files: BadFiles
+) -> tuple[np.ndarray, np.ndarray]:
+    """Compares paths below each side's folder, without extensions or a suffix that all share."""
+    sides = [(_by_stem(images, False), _by_stem(masks, False))]
+    if sides[0][0].keys() != sides[0][1].keys():
+        sides += [(i, _by_stem(masks, True)) for i in (sides[0][0], _by_stem(images, True))]
+    image_of, mask_of = max(sides, key=lambda side: len(side[0].keys() & side[1].keys()))
+    alone = [(path, "mask") for stem, path in image_of.items() if stem not in mask_of]
+    alone += [(path, "image") for stem, path in mask_of.items() if stem not in image_of]
+    if len(alone) > bad_files.limit or not image_of.keys() & mask_of.keys():
+        listed = some_of([f"{path} has no {kind}" for path, kind in alone])
+        raise ValueError(
+            f"Images and masks are paired by name, but {listed}. Add or remove files, "
+            f"or pass max_bad_files={len(alone)} to leave these out."
+        )
+    for path, kind in alone:
+        bad_files.add(BadFileError(path, f"it has no {kind} of the same name."))
+    stems = [stem for stem in image_of if stem in mask_of]
+    return objects([image_of[s] for s in stems]), objects([mask_of[s] for s in stems])
+
+
+def _by_stem(paths: Sequence[str], without_suffix: bool) -> dict[str, str]:
+    root = os.path.commonprefix(list(paths)).rfind("/") + 1
+    stems = [normalized(os.path.splitext(path[root:])[0]) for path in paths]
+    if without_suffix:
+        # With one file, all of its name would count as shared.
+        shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]
+        if suffix := _SUFFIX.search(
+            shared if len(stems) > 1 else re.sub(r".*(?=[-_. ])", "", shared)
+        ):
+            stems = [stem.removesuffix(suffix[0]) for stem in stems]
+    path_of: dict[str, str] = {}
+    for stem, path in zip(stems, paths, strict=True):
+        if path_of.setdefault(stem, path) != path:
+            raise ValueError(
+                f"{path_of[stem]} and {path} have the same name, so they cannot be paired with "
+                "one image or mask each. Remove or rename one."
+            )
+    return path_of

@@ -1,0 +1,158 @@
+"""CSV files as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from tfdist.data.classes import normalized
+from tfdist.data.files import storage
+
+_DELIMITERS = ",;\t|"
+_LINES_BEFORE_HEADER = 100
+_NUMBER = r"^[-+]?(\d+{0}?\d*|{0}\d+)([eE][-+]?\d+)?$"
+
+
+class Table:
+    """Cells are text, without the spaces around them. Columns go by name, in any case."""
+
+    def __init__(self, path: str, wanted: Sequence[str], encoding: str, decimal: str) -> None:
+        self.path, self._decimal = path, decimal
+        try:
+            self._text = storage.read_bytes(path).decode(encoding).lstrip("\ufeff").encode()
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"{path} is not {encoding} text. Save it as 'CSV UTF-8', or pass its encoding, "
+                "such as encoding='cp1252' or 'utf-16'."
+            ) from error
+        self._delimiter, self._header_lines, header = self._find_header(wanted)
+        self.names = [name for name in header if name]
+        self._header = list(map(_key, header))
+        self._columns = self._parse(len(header))
+        filled = np.logical_or.reduce([np.asarray(pc.not_equal(c, "")) for c in self._columns])
+        if not filled.all():
+            self._columns = [column.filter(filled) for column in self._columns]
+        self.num_rows = int(filled.sum())
+        if not self.num_rows:
+            raise ValueError(f"{path} has a header but no rows. Pass at least one.")
+
+    def has(self, name: str) -> bool:
+        return _key(name) in self._header
+
+    @staticmethod
+    def same(name: str, other: str) -> bool:
+        return _key(name) == _key(other)
+
+    def text(self, name: str) -> np.ndarray:
+        return np.asarray(self._cells(name).to_numpy())
+
+    def is_number(self, name: str) -> np.ndarray:
+        """Whether each cell looks like a number, with either decimal mark."""
+        return np.asarray(pc.match_substring_regex(self._cells(name), _NUMBER.format("[.,]")))
+
+    def numbers(self, name: str) -> np.ndarray:
+        cells = self._cells(name)
+        fits = pc.match_substring_regex(cells, _NUMBER.format(f"[{self._decimal}]"))
+        if len(wrong := np.flatnonzero(~np.asarray(fits))):
+            other = "," if self._decimal == "." else "."
+            hint = f", or pass decimal={other!r}" if self.is_number(name)[wrong[0]] else ""
+            raise self.error_at(name, wrong[0], f"Write a plain number there{hint}.")
+        cells = pc.utf8_ltrim(pc.replace_substring(cells, ",", "."), "+")
+        return np.asarray(cells.cast(pa.float64()))
+
+    def error_at(self, name: str, row: int, fix: str) -> ValueError:
+        cell = self._columns[self._header.index(_key(name))][row].as_py()
+        filled = (line for line, cells in self._body() if any(map(str.strip, cells)))
+        found = f"holds {cell!r}" if cell else "is empty"
+        line = next(itertools.islice(filled, row, None))
+        return ValueError(f"In line {line} of {self.path}, column {name!r} {found}. {fix}")
+
+    def _cells(self, name: str) -> Any:
+        if self._header.count(_key(name)) > 1:
+            raise ValueError(f"{self.path} has several columns {name!r}. Rename all but one.")
+        cells = self._columns[self._header.index(_key(name))]
+        if (row := pc.index(cells, "").as_py()) >= 0:
+            raise self.error_at(name, row, "Fill it in, or remove the line.")
+        return cells
+
+    def _lines(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        text = io.TextIOWrapper(io.BytesIO(self._text), "utf-8", newline="")
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+        return ((reader.line_num, cells) for cells in reader)
+
+    def _body(self) -> Iterator[tuple[int, list[str]]]:
+        return (each for each in self._lines(self._delimiter) if each[0] > self._header_lines)
+
+    def _find_header(self, wanted: Sequence[str]) -> tuple[str, int, list[str]]:
+        """The first line that names the wanted columns and is as wide as most. Titles are not."""
+        best: tuple[Any, ...] = (-1,), ",", 0, []
+        for delimiter in _DELIMITERS:
+            try:
+                lines = list(itertools.islice(self._lines(delimiter), _LINES_BEFORE_HEADER))
+            except csv.Error as error:
+                raise ValueError(f"{self.path} is not a CSV file: {error}.") from error
+            rows = [(line, [cell.strip() for cell in cells]) for line, cells in lines]
+            widths = [sum(map(bool, cells)) for _, cells in rows if any(cells)]
+            usual = np.bincount(widths).argmax() if widths else 0
+            for line, cells in rows:
+                width = sum(map(bool, cells))
+                named = len(set(map(_key, wanted)) & set(map(_key, cells)))
+                # A table that was saved with its index has no name for that.
+                if (named or width >= max(usual - (cells[:1] == [""]), 1)) and cells[:1] != [
+                    "sep="
+                ]:
+                    score = named, -line if named else 0, width
+                    best = max(best, (score, delimiter, line, cells), key=lambda each: each[0])
+                    if named == len(set(map(_key, wanted))):
+                        break
+        _, delimiter, line, header = best
+        if missing := [name for name in wanted if _key(name) not in map(_key, header)]:
+            raise ValueError(
+                f"{self.path} has no column {missing[0]!r}. Its header names "
+                f"{', '.join(map(repr, header[:20])) or 'none'}."
+            )
+        if all(
+            cell.lstrip("+-").replace(".", "").replace(",", "")[:1].isdigit() for cell in header
+        ):
+            raise ValueError(f"{self.path} has no header. Add a first line that names the columns.")
+        return delimiter, line, header
+
+    def _parse(self, width: int) -> list[Any]:
+        names = list(map(str, range(width)))
+        try:
+            if f'{self._delimiter} "'.encode() in self._text:
+                raise pa.ArrowInvalid("Arrow takes a quote after a space for text.")
+            body = io.TextIOWrapper(io.BytesIO(self._text), "utf-8", newline="")
+            start = len("".join(itertools.islice(body, self._header_lines)).encode())
+            columns = pa.csv.read_csv(
+                pa.BufferReader(memoryview(self._text)[start:]),
+                pa.csv.ReadOptions(column_names=names),
+                pa.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            ).columns
+        except pa.ArrowInvalid:  # It is the faster by far, but wants all lines equally long.
+            rows = [self._padded(line, cells, width) for line, cells in self._body()]
+            columns = [
+                pa.chunked_array([[row[i] for row in rows]], pa.string()) for i in range(width)
+            ]
+        return list(map(pc.utf8_trim_whitespace, columns))
+
+    def _padded(self, line: int, cells: list[str], width: int) -> list[str]:
+        if any(map(str.strip, cells[width:])):
+            raise ValueError(
+                f"Line {line} of {self.path} has {len(cells)} cells, but the header has {width}. "
+                f"Put quotes around a cell that holds {self._delimiter!r}."
+            )
+        return cells + [""] * (width - len(cells))
+
+
+def _key(name: str) -> str:
+    return " ".join(normalized(name).casefold().split())

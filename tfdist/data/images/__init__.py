@@ -1,0 +1,1 @@
+"""Decoding images and masks, whole or by region."""

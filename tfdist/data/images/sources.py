@@ -1,0 +1,57 @@
+"""Sources that decode the files of a `FileSource`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdist.data import examples as bulk
+from tfdist.data.bad_files import blaming
+from tfdist.data.builders.files import FileSource
+from tfdist.data.images.decoding import Decoder
+from tfdist.data.images.masks import MaskCoding, read_mask
+from tfdist.data.permutation import Indices
+from tfdist.data.source import Derived, Draws
+
+_SAME_SHAPE = 0.02  # How much the proportions of an image and its mask may differ.
+
+
+class Images(Derived):
+    def __init__(self, files: FileSource, decoder: Decoder) -> None:
+        super().__init__(files)
+        self._files, self._decoder = files, decoder
+        self._dtype = keras.config.floatx()
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        images = self._stacked([self._decoder.read(path)[0] for path in self._files.paths(rows)])
+        labels = self._files.labels()
+        return images if labels is None else (images, labels[rows])
+
+    def _stacked(self, images: list[np.ndarray]) -> np.ndarray:
+        if len({image.shape for image in images}) == 1:
+            return np.array(images, self._dtype)
+        return bulk.objects([image.astype(self._dtype) for image in images])
+
+
+class ImagesAndMasks(Images):
+    def __init__(
+        self, files: FileSource, decoder: Decoder, masks: np.ndarray, coding: MaskCoding
+    ) -> None:
+        super().__init__(files, decoder)
+        self._masks, self._coding = masks, coding
+        self.class_names = coding.class_names
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        pairs = map(self._read_pair, self._files.paths(rows), self._masks[rows])
+        images, masks = zip(*pairs, strict=True)
+        return self._stacked(list(images)), bulk.stack(masks)
+
+    def _read_pair(self, image_path: str, mask_path: str) -> tuple[np.ndarray, np.ndarray]:
+        image, (height, width) = self._decoder.read(image_path)
+        with blaming(mask_path):
+            mask, size = read_mask(mask_path, (image.shape[0], image.shape[1]))
+            if abs(size[0] * width / (size[1] * height) - 1) > _SAME_SHAPE:
+                raise ValueError(f"it has the size {size}, but its image has {height, width}")
+            return image, self._coding.ids(mask)

@@ -1,0 +1,82 @@
+"""Regions of TIFF files, slides among them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tfdist.data.files import storage
+from tfdist.data.images import large
+from tfdist.extras import require
+
+_WHITE_IS_ZERO, _PALETTE = 0, 3
+
+
+def open_tiff(path: str, file: BinaryIO, pieces: large.DecodedPieces) -> large.LargeImage:
+    """Takes the first image, at its full resolution."""
+    with require("tifffile", "images").TiffFile(file, name="image.tif") as tiff:
+        series = tiff.series[0]
+        page = series.keyframe
+        if set(series.axes) - set("CSYXQ") or ("Q" in series.axes and len(series.pages) > 1):
+            raise ValueError(
+                f"it is a stack of shape {series.shape} ({series.axes}), not one image. "
+                "Save each plane on its own, or name the axes 'CYX' if they are channels"
+            )
+        dtype = page.dtype.newbyteorder(tiff.byteorder)
+        readers = [_page_reader(path, page, each, dtype, pieces) for each in series.pages]
+        palette = None
+        if page.photometric == _PALETTE:
+            palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
+
+    def stored(*region: int) -> np.ndarray:
+        return np.concatenate([read(*region) for read in readers], axis=-1)
+
+    return large.LargeImage(
+        page.imagelength,
+        page.imagewidth,
+        stored,
+        limits=large.limits_of(dtype, page.bitspersample) if palette is None else (0, 255),
+        inverted=page.photometric == _WHITE_IS_ZERO,
+        palette=palette,
+    )
+
+
+def _page_reader(
+    path: str, page: Any, frame: Any, dtype: np.dtype, pieces: large.DecodedPieces
+) -> large.ReadRegion:
+    """`page` describes the layout, and `frame` says where one page's data lies."""
+    planes, _, height, width, channels = page.shaped
+    offsets, counts = np.array(frame.dataoffsets), np.array(frame.databytecounts)
+    if frame.is_contiguous and page.is_final:
+        return large.raw_planes(path, offsets[0], (planes, height, width, channels), dtype)
+    tall, wide = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
+    down, across = -(-height // tall), -(-width // wide)
+    size = math.prod([tall, wide, channels, dtype.itemsize])
+    large.check_decoded_size(size)
+    decode = functools.partial(page.decode, jpegtables=frame.jpegtables, jpegheader=page.jpegheader)
+
+    def segment(index: int) -> Any:
+        (content,) = storage.read_ranges(path, offsets[index, None], counts[index, None])
+        return decode(content, index)[0][0]
+
+    def read(top: int, left: int, bottom: int, right: int) -> np.ndarray:
+        region = np.full((bottom - top, right - left, planes, channels), page.nodata, page.dtype)
+        rows, columns = (
+            range(top // tall, -(-bottom // tall)),
+            range(left // wide, -(-right // wide)),
+        )
+        for plane, row, column in itertools.product(range(planes), rows, columns):
+            index = (plane * down + row) * across + column
+            if counts[index]:  # A slide may leave out tiles that are empty.
+                key = path, int(offsets[index])
+                y, x = top - row * tall, left - column * wide
+                piece = pieces.get(key, size, functools.partial(segment, index))
+                part = piece[max(y, 0) : y + bottom - top, max(x, 0) : x + right - left]
+                region[max(-y, 0) :, max(-x, 0) :, plane][: len(part), : part.shape[1]] = part
+        return region.reshape(bottom - top, right - left, -1)
+
+    return read

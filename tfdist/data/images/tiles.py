@@ -1,0 +1,155 @@
+"""The source that reads tiles, with their masks and boxes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tfdist.data import examples as bulk
+from tfdist.data.bad_files import BadFileError, blaming
+from tfdist.data.builders.files import FileSource
+from tfdist.data.images.boxes import Boxes
+from tfdist.data.images.decoding import Size
+from tfdist.data.images.formats import open_large_image
+from tfdist.data.images.large import DecodedPieces, LargeImage
+from tfdist.data.images.masks import MaskCoding, StoredMask
+from tfdist.data.images.tiling import Grid, Samples
+from tfdist.data.permutation import Indices
+from tfdist.data.reader import in_threads
+from tfdist.data.source import Columns, Derived, Draws, checksum_of, no_draws
+
+_HEADERS_KEPT = 256
+_HEADERS_AT_ONCE = 4096
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileOptions:
+    size: Size
+    stride: Size
+    per_image: int | None
+    channels: int | None
+    normalize: bool
+    with_position: bool
+    mask_of: Callable[[int], str] | None
+    coding: MaskCoding
+    boxes: Boxes | None
+
+
+class Tiles(Derived):
+    def __init__(self, files: FileSource, options: TileOptions) -> None:
+        super().__init__(files)
+        self._files, self._options = files, options
+        opener = functools.partial(open_large_image, pieces=DecodedPieces())
+        self._open = functools.lru_cache(_HEADERS_KEPT)(opener)
+        self._layout = (
+            Grid(self._all_sizes(), options.size, options.stride)
+            if options.per_image is None
+            else Samples(files.num_rows, options.size, options.per_image)
+        )
+        self.num_rows, self.kept_together = self._layout.count, "image"
+        self.is_random = options.per_image is not None
+        if not self.num_rows:
+            raise ValueError(f"Not one image can be read: {self.bad_files.reasons}")
+
+    def parent_rows(self, rows: Indices) -> Indices:
+        return self._layout.images(rows)
+
+    def identities(self, rows: Indices) -> Indices:
+        return rows
+
+    def labels(self) -> np.ndarray | None:
+        return None if self._options.mask_of or self._options.boxes else super().labels()
+
+    def columns(self) -> Columns:
+        def offsets() -> Indices:
+            rows = np.arange(self.num_rows)
+            sizes = self._layout.sizes if isinstance(self._layout, Grid) else self._all_sizes()
+            return self._layout.offsets(rows, no_draws(len(rows)), sizes[self.parent_rows(rows)])
+
+        own = {"image": lambda: self.parent_rows(np.arange(self.num_rows)), "offset": offsets}
+        return super().columns() | own
+
+    def checksum(self) -> int:
+        options = self._options
+        settings = [super().checksum(), *options.size, *options.stride, options.normalize]
+        return checksum_of([np.array(settings)])
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        numbers = self.parent_rows(rows)
+        images = list(map(self._open, self._files.paths(numbers)))
+        sizes = np.array([(image.height, image.width) for image in images])
+        offsets = self._layout.offsets(rows, draws, sizes).tolist()
+        return bulk.stack(list(map(self._example, numbers.tolist(), images, offsets)))
+
+    def _example(self, number: int, image: LargeImage, offset: list[int]) -> Any:
+        options, (top, left) = self._options, offset
+        bottom, right = np.minimum(
+            np.add(offset, options.size), [image.height, image.width]
+        ).tolist()
+        region = top, left, bottom, right
+        x: Any = self._padded(
+            self._with_channels(image.values(image.stored(*region), options.normalize)), 0
+        )
+        if options.with_position:
+            x = {"tile": x, "image": np.int32(number), "offset": np.array(offset, np.int32)}
+        y = {}
+        if (labels := self._files.labels()) is not None:
+            y["label"] = labels[number]
+        if options.mask_of:
+            with blaming(path := options.mask_of(number)):
+                mask = self._open(path)
+                if (size := (mask.height, mask.width)) != (image.height, image.width):
+                    raise ValueError(
+                        f"it has the size {size}, but its image has {image.height, image.width}"
+                    )
+                ids = options.coding.ids(StoredMask(mask.stored(*region), mask.palette))
+            y["mask"] = self._padded(ids, options.coding.outside)
+        if options.boxes:
+            path, visible = self._files.file_of(number), (bottom - top, right - left)
+            y["boxes"] = options.boxes.of_tile(number, path, top, left, visible)
+        return (x, y if len(y) > 1 else y.popitem()[1]) if y else x
+
+    def _with_channels(self, tile: np.ndarray) -> np.ndarray:
+        wanted, has_color = self._options.channels, tile.shape[-1] > 2
+        if wanted is None:
+            return tile
+        if tile.shape[-1] > 4:
+            raise ValueError(
+                f"it has {tile.shape[-1]} channels, which are no colours. Leave channels out"
+            )
+        if has_color:
+            return tile[..., :3] if wanted == 3 else tile[..., :3] @ _LUMA
+        return tile[..., :1].repeat(wanted, axis=-1)
+
+    def _padded(self, tile: np.ndarray, value: int) -> np.ndarray:
+        """Only an image that is smaller than a tile needs it."""
+        if tile.shape[:2] == self._options.size:
+            return tile
+        missing = np.subtract(self._options.size, tile.shape[:2])
+        return np.pad(tile, [(0, missing[0]), (0, missing[1]), (0, 0)], constant_values=value)
+
+    def _all_sizes(self) -> Indices:
+        """That of a bad file is (0, 0)."""
+
+        def size(path: str) -> Size | BadFileError:
+            try:
+                with blaming(path):
+                    image = self._open(path)
+            except BadFileError as error:
+                return error
+            return image.height, image.width
+
+        sizes = np.zeros((self._files.num_rows, 2), np.int64)
+        for start in range(0, len(sizes), _HEADERS_AT_ONCE):
+            paths = list(self._files.paths(np.s_[start : start + _HEADERS_AT_ONCE]))
+            for number, found in enumerate(in_threads(size, paths), start):
+                if isinstance(found, BadFileError):
+                    self.bad_files.add(found)
+                else:
+                    sizes[number] = found
+        return sizes

@@ -1,0 +1,59 @@
+"""The labels of a whole source, for weighing, balancing and stratifying."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from tfdist.data.examples import restructure
+from tfdist.data.ids import class_ids
+from tfdist.data.reader import Reader, UnreadableRowsError
+from tfdist.data.source import Source, no_draws
+from tfdist.log import log
+
+VOID = 255  # In a mask, a pixel of no class.
+
+_BYTES_AT_ONCE = 16 << 20
+
+
+def all_labels(source: Source) -> np.ndarray:
+    return np.concatenate(list(_chunks(source)))
+
+
+def inverse_frequencies(source: Source) -> dict[int, float]:
+    """Weights under which every class counts the same, and all rows as much as before."""
+    counts: collections.Counter[int] = collections.Counter()
+    for y in _chunks(source):
+        ids = class_ids(y)
+        if ids.dtype.kind not in "biuf" or (ids != np.rint(ids)).any():
+            raise ValueError("class_weights() needs labels that are class ids, or one-hot.")
+        ids = ids[ids != VOID] if ids.ndim > 1 else ids
+        found, numbers = np.unique(ids.astype(np.int64), return_counts=True)
+        counts.update(dict(zip(found.tolist(), numbers.tolist(), strict=True)))
+    return {id_: counts.total() / (len(counts) * counts[id_]) for id_ in sorted(counts)}
+
+
+def _chunks(source: Source) -> Iterator[np.ndarray]:
+    source = source.without_augmentation()
+    if (known := source.labels()) is not None:
+        yield known
+        return
+    first = source.first[1]
+    if not isinstance(first, tuple) or len(first) < 2 or not isinstance(first[1], np.ndarray):
+        raise ValueError("The pipeline has no labels. It must yield (x, y), with y one array.")
+    if not source.in_memory:
+        log.info("Reading all %d rows to find their labels.", source.num_rows)
+    reader = Reader(source)
+    stride = max(_BYTES_AT_ONCE // source.row_bytes, 1)
+    for start in range(0, source.num_rows, stride):
+        rows = np.arange(start, min(start + stride, source.num_rows))
+        try:
+            arrays = reader.read(rows, no_draws(len(rows)))
+        except UnreadableRowsError as error:
+            source.bad_files.add_all(error.failures)
+            # Those rows are left out of every batch, so any label may stand in for theirs.
+            rows[np.isin(rows, list(error.failures))] = source.first[0]
+            arrays = reader.read(rows, no_draws(len(rows)))
+        yield restructure(first, arrays)[1]

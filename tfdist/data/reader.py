@@ -1,0 +1,127 @@
+"""Turns a source's rows into arrays of one shape, on all cores."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.data.bad_files import BadFileError, MisuseError
+from tfdist.data.examples import aligned_empty, each_leaf, is_ragged, present
+from tfdist.data.order import Steps
+from tfdist.data.permutation import Indices
+from tfdist.data.source import Draws, Source
+
+T = TypeVar("T")
+
+_CHUNK_BYTES = 4 << 20
+_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+Failures = dict[int, BadFileError]
+
+
+class UnreadableRowsError(Exception):
+    def __init__(self, failures: Failures) -> None:
+        super().__init__(failures)
+        self.failures = failures
+
+
+class Reader:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._first_row, first = source.first
+        self._templates = present(first)
+        self.element_spec = each_leaf(lambda a: tf.TensorSpec([None, *a.shape[1:]], a.dtype), first)
+
+    def read(self, rows: Indices, draws: Draws) -> list[np.ndarray]:
+        """Returns an array for each spec in `element_spec`, whose leading axes are `rows.shape`."""
+        if self.source.in_memory and rows.size:
+            arrays = present(self.source.load(rows.ravel(), draws))
+        else:
+            arrays = [aligned_empty((rows.size, *a.shape[1:]), a.dtype) for a in self._templates]
+            self._fill(arrays, rows.ravel(), draws.ravel())
+        return [array.reshape(*rows.shape, *array.shape[1:]) for array in arrays]
+
+    def read_several(self, parts: Sequence[Steps]) -> list[list[np.ndarray]]:
+        """Reads them in one go, which keeps more threads busy and finds all their bad files."""
+        if self.source.in_memory or len(parts) < 2:
+            return [self.read(part.rows, part.draws) for part in parts]
+        rows = np.concatenate([part.rows.ravel() for part in parts])
+        arrays = self.read(rows, np.concatenate([part.draws.ravel() for part in parts]))
+        stops = np.cumsum([part.rows.size for part in parts])
+        return [
+            [a[stop - p.rows.size : stop].reshape(*p.rows.shape, *a.shape[1:]) for a in arrays]
+            for p, stop in zip(parts, stops, strict=True)
+        ]
+
+    def _fill(self, arrays: list[np.ndarray], rows: Indices, draws: Draws) -> None:
+        source = self.source
+        failures: Failures = {}
+
+        def load(places: Indices, _: Any = None) -> None:
+            self._store(arrays, places, rows, source.load(rows[places], draws[places]))
+
+        def load_chunk(places: Indices) -> None:
+            if len({each.path for each in list(failures.values())}) > source.bad_files.limit:
+                return
+            try:
+                return load(places)
+            except MisuseError:
+                raise
+            except Exception:
+                pass  # Row by row, to find out which.
+            for place in places:
+                try:
+                    source.alone(int(rows[place]), functools.partial(load, place[None]))
+                except BadFileError as error:
+                    failures[int(rows[place])] = error
+
+        size = min(_CHUNK_BYTES // max(source.working_bytes, 1), -(-len(rows) // _THREADS))
+        size = max(-(-size // source.expansion), 1) * source.expansion
+        # Neighbours in the source tend to share a file, or a part of one.
+        places = np.lexsort((rows % source.expansion, draws, rows // source.expansion))
+        in_threads(load_chunk, [places[at : at + size] for at in range(0, len(rows), size)])
+        if failures:
+            raise UnreadableRowsError(failures)
+
+    def _store(self, arrays: list[np.ndarray], places: Indices, rows: Indices, found: Any) -> None:
+        for array, column in zip(arrays, present(found), strict=True):
+            pieces = [(places, column)]
+            if is_ragged(column):
+                pieces = [(p[None], each[None]) for p, each in zip(places, column, strict=True)]
+            for where, values in pieces:
+                casting: Any = "safe" if array.dtype.kind in "biu" else "same_kind"
+                if values.shape[1:] != array.shape[1:] or not np.can_cast(
+                    values.dtype, array.dtype, casting
+                ):
+                    if len(where) > 1 and values.shape[1:] == array.shape[1:]:
+                        raise TypeError("One of these rows has another dtype.")
+                    raise MisuseError(
+                        f"A batch cannot hold both {self._describe(self._first_row, array)} and "
+                        f"{self._describe(rows[where[0]], values)}. Give all rows one shape and "
+                        "dtype: pass image_size, or resize, pad or cast them in `.map`."
+                    )
+                array[where] = values
+
+    def _describe(self, row: int, column: np.ndarray) -> str:
+        name = self.source.file_of(row) or f"row {row}"
+        return f"{name} ({column.dtype} of shape {column.shape[1:]})"
+
+
+def in_threads(function: Callable[[T], Any], items: Sequence[T]) -> list[Any]:
+    results: Iterable[Any] = (_pool().map if len(items) > 1 else map)(function, items)
+    return list(results)
+
+
+@functools.cache
+def _pool() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(_THREADS, "tfdist-read")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of the threads.

@@ -1,0 +1,187 @@
+"""What every kind of data provides: rows that can be read in any order."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdist.data.bad_files import BadFileError, BadFiles, blaming
+from tfdist.data.examples import present, size_in_bytes
+from tfdist.data.permutation import Indices
+
+T = TypeVar("T")
+
+# For each row, a number that is new in each epoch. All randomness in a source comes from it.
+Draws = NDArray[np.uint64]
+# What is known of each row without reading it, by name. Each is computed when asked for.
+Columns = dict[str, Callable[[], np.ndarray]]
+
+_MAX_COMPARED_BYTES = 128 << 20
+
+
+class Source(abc.ABC):
+    num_rows: int
+    class_names: list[str] | None = None
+    bad_files = BadFiles(0)
+    in_memory = False  # Whether reading is a mere copy, which cannot fail and ignores its draws.
+    is_random = False  # Whether rows depend on their draws.
+    expansion = 1  # Rows that are made together, and so are best read together.
+    kept_together: str | None = None  # The column whose equal values a split must not part.
+
+    @abc.abstractmethod
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        """Returns new columns (see `examples`) for one or more rows. Threads may call it."""
+
+    def load_all(self) -> Any:
+        return self.load(np.arange(self.num_rows), no_draws(self.num_rows))
+
+    def columns(self) -> Columns:
+        return {}
+
+    def labels(self) -> np.ndarray | None:
+        """Each row's `y`, if that is known without reading the rows."""
+        column = self.columns().get("label")
+        return column() if column else None
+
+    def file_of(self, row: int) -> str | None:
+        return None
+
+    def row_names(self, rows: Indices) -> np.ndarray:
+        """Equal for rows that are known to be the same example."""
+        return rows
+
+    def identities(self, rows: Indices) -> NDArray[Any]:
+        """Numbers that stay with the examples, whatever subset they are in."""
+        return rows
+
+    def without_augmentation(self) -> Source:
+        return self
+
+    def checksum(self) -> int:
+        """Tells this data from other data. Of large data, evenly spaced rows stand for the rest."""
+        stride = -(-self.num_rows * self.row_bytes // _MAX_COMPARED_BYTES) or 1
+        rows = np.arange(0, self.num_rows, stride)
+        chunks = np.array_split(rows, min(len(rows) * self.row_bytes // (1 << 22) + 1, len(rows)))
+        return checksum_of(a for c in chunks for a in present(self.load(c, no_draws(len(c)))))
+
+    @functools.cached_property
+    def first(self) -> tuple[int, Any]:
+        """The first row that can be read, and its columns."""
+        return self.probe(lambda rows: (int(rows[0]), self.load(rows, no_draws(1))))
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return size_in_bytes(self.first[1])
+
+    @property
+    def working_bytes(self) -> int:
+        """About what a row takes at its largest, on the way."""
+        return self.row_bytes
+
+    def probe(self, attempt: Callable[[Indices], T]) -> T:
+        """Calls `attempt` with one row after another, until one is not from a bad file."""
+        for row in range(self.num_rows):
+            try:
+                return self.alone(row, attempt)
+            except BadFileError as error:
+                self.bad_files.add(error)
+                last = error
+        raise ValueError(f"Not one row can be read. {last}")
+
+    def alone(self, row: int, attempt: Callable[[Indices], T]) -> T:
+        """Calls `attempt` with one row, and names that row in any error."""
+        if (path := self.file_of(row)) is not None:
+            with blaming(path):
+                return attempt(np.array([row]))
+        try:
+            return attempt(np.array([row]))
+        except Exception as error:
+            error.add_note(f"That happened in row {row} of the pipeline.")
+            raise
+
+
+class Derived(Source):
+    """A source whose rows are made from those of another."""
+
+    def __init__(self, parent: Source) -> None:
+        self.parent = parent
+        self.num_rows, self.expansion = parent.num_rows, parent.expansion
+        self.class_names, self.bad_files = parent.class_names, parent.bad_files
+        self.is_random, self.kept_together = parent.is_random, parent.kept_together
+
+    def over(self, parent: Source) -> Source:
+        """The same step after another parent. Only a step that can follow `augment` needs it."""
+        raise NotImplementedError
+
+    def parent_rows(self, rows: Indices) -> Indices:
+        return rows
+
+    def columns(self) -> Columns:
+        def own(column: Callable[[], np.ndarray]) -> np.ndarray:
+            return column()[self.parent_rows(np.arange(self.num_rows))]
+
+        return {name: functools.partial(own, each) for name, each in self.parent.columns().items()}
+
+    def labels(self) -> np.ndarray | None:
+        labels = self.parent.labels()
+        return None if labels is None else labels[self.parent_rows(np.arange(self.num_rows))]
+
+    def file_of(self, row: int) -> str | None:
+        return self.parent.file_of(int(self.parent_rows(np.array([row]))[0]))
+
+    def row_names(self, rows: Indices) -> np.ndarray:
+        return self.parent.row_names(rows) if self.num_rows == self.parent.num_rows else rows
+
+    def identities(self, rows: Indices) -> NDArray[Any]:
+        return self.parent.identities(self.parent_rows(rows))
+
+    def without_augmentation(self) -> Source:
+        parent = self.parent.without_augmentation()
+        return self if parent is self.parent else self.over(parent)
+
+    def checksum(self) -> int:
+        return self.parent.checksum()
+
+    @property
+    def working_bytes(self) -> int:
+        return max(self.row_bytes, self.parent.working_bytes)
+
+
+class Subset(Derived):
+    def __init__(self, parent: Source, rows: Indices) -> None:
+        super().__init__(parent)
+        self._rows, self.num_rows, self.in_memory = rows, len(rows), parent.in_memory
+
+    def over(self, parent: Source) -> Source:
+        return Subset(parent, self._rows)
+
+    def parent_rows(self, rows: Indices) -> Indices:
+        return self._rows[rows]
+
+    def row_names(self, rows: Indices) -> np.ndarray:
+        return self.parent.row_names(self._rows[rows])
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        return self.parent.load(self._rows[rows], draws)
+
+    def checksum(self) -> int:
+        return checksum_of([np.array(self.parent.checksum()), self._rows])
+
+
+def no_draws(count: int) -> Draws:
+    return np.zeros(count, np.uint64)
+
+
+def checksum_of(arrays: Iterable[np.ndarray | None]) -> int:
+    checksum = 0
+    for array in arrays:
+        if array is not None:
+            content = ascii(array.tolist()).encode() if array.dtype == object else array.tobytes()
+            checksum = zlib.crc32(content, checksum)
+    return checksum

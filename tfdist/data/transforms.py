@@ -1,0 +1,139 @@
+"""The sources behind `Pipeline.map`, `.augment` and `.expand`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfdist.data import examples as bulk
+from tfdist.data.bad_files import MisuseError
+from tfdist.data.functions import ExampleFunction, UserFunction
+from tfdist.data.permutation import Indices
+from tfdist.data.source import Derived, Draws, Source, no_draws
+from tfdist.seeds import mix
+
+
+class Mapped(Derived):
+    def __init__(self, parent: Source, user: UserFunction) -> None:
+        super().__init__(parent)
+        self._user = user
+        known_row, known = parent.first
+
+        def try_on(rows: Indices) -> tuple[int, ExampleFunction]:
+            sample = known if rows[0] == known_row else parent.load(rows, no_draws(1))
+            return int(rows[0]), ExampleFunction(user, sample, self._adapt)
+
+        row, self._function = parent.probe(try_on)
+        self.first = row, self._function.result
+
+    def _adapt(self, result: Any) -> Any:
+        return result
+
+    def over(self, parent: Source) -> Source:
+        return type(self)(parent, self._user)
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        return self._function(self.parent.load(rows, draws))
+
+    def labels(self) -> None:
+        return None  # The function may have changed them.
+
+
+class Augmented(Mapped):
+    def __init__(
+        self, parent: Source, user: UserFunction, leaders: Callable[[Indices], Indices]
+    ) -> None:
+        """Rows that have the same leader get the same seed."""
+        super().__init__(parent, user)
+        self._leaders = leaders
+        self.is_random = True
+        self._depth = sum(isinstance(each, Augmented) for each in _ancestors(parent))
+
+    def without_augmentation(self) -> Source:
+        return self.parent.without_augmentation()
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        keys = mix(draws, self.parent.identities(self._leaders(rows)), self._depth)
+        seeds = mix(keys[:, None], np.arange(2)) >> np.uint64(33)
+        return self._function(self.parent.load(rows, draws), seeds.astype(np.int32))
+
+
+def _ancestors(source: Source) -> Iterator[Source]:
+    yield source
+    if isinstance(source, Derived):
+        yield from _ancestors(source.parent)
+
+
+class Expanded(Mapped):
+    def __init__(self, parent: Source, user: UserFunction) -> None:
+        super().__init__(parent, user)
+        row, result = self.first
+        if self._listed:
+            self.size = len(result)
+        else:
+            sizes = {column.shape[1] for column in bulk.present(result) if column.ndim > 1}
+            self.size = sizes.pop() if len(sizes) == 1 else 0
+        if not self.size or (not self._listed and isinstance(result, tuple) and len(result) > 3):
+            shapes = bulk.each_leaf(lambda column: str(column.shape[1:]), result)
+            raise ValueError(
+                f"expand's fn returned the shapes {shapes}, which make no group. Return a list of "
+                "examples, or one example whose arrays all have the group as their first axis."
+            )
+        self.num_rows *= self.size
+        self.expansion *= self.size
+        self.first = row * self.size, self._rows_of(result, np.zeros(1, int), np.zeros(1, int))
+
+    def _adapt(self, result: Any) -> Any:
+        self._listed = isinstance(result, list | Iterator)
+        return tuple(result) if self._listed else _with_lists_stacked(result)
+
+    def parent_rows(self, rows: Indices) -> Indices:
+        return rows // self.size
+
+    def identities(self, rows: Indices) -> NDArray[Any]:
+        return mix(super().identities(rows), rows % self.size)
+
+    def load(self, rows: Indices, draws: Draws) -> Any:
+        parents, members = np.divmod(rows, self.size)
+        is_new = np.r_[True, (parents[1:] != parents[:-1]) | (draws[1:] != draws[:-1])]
+        groups = super().load(parents[is_new], draws[is_new])
+        return self._rows_of(groups, np.cumsum(is_new) - 1, members)
+
+    def _rows_of(self, groups: Any, which: Indices, members: Indices) -> Any:
+        def pick(column: np.ndarray) -> Any:
+            if bulk.is_ragged(column):
+                self._check_sizes(*map(len, column))
+                return bulk.stack([column[g][m] for g, m in zip(which, members, strict=True)])
+            if column.ndim == 1:  # A single value, such as a label, goes with every member.
+                return column[which]
+            self._check_sizes(column.shape[1])
+            return column[which, members]
+
+        def interleave(*columns: np.ndarray) -> Any:
+            return bulk.stack([columns[m][g] for g, m in zip(which, members, strict=True)])
+
+        if not self._listed:
+            return bulk.each_leaf(pick, groups)
+        self._check_sizes(len(groups))
+        return bulk.each_leaf(interleave, *groups)
+
+    def _check_sizes(self, *sizes: int) -> None:
+        if wrong := set(sizes) - {self.size}:
+            raise MisuseError(
+                f"expand's fn made {self.size} rows of one example, and {wrong.pop()} of another. "
+                "Make equally many of each."
+            )
+
+
+def _with_lists_stacked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_lists_stacked(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return bulk.like(value, map(_with_lists_stacked, value))
+    if isinstance(value, list):
+        return tf.stack(value) if any(map(tf.is_tensor, value)) else np.stack(value)
+    return value

@@ -1,0 +1,22 @@
+"""What a traced graph holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+# How the names of stateful random operations begin.
+TF_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
+
+
+def operation_types(graph: tf.Graph) -> set[str]:
+    """The types of the operations in `graph` and in the functions that it calls."""
+    definition = graph.as_graph_def()
+    bodies = definition.node, *(function.node_def for function in definition.library.function)
+    return {node.op for nodes in bodies for node in nodes}
+
+
+def draws_statefully(operations: Iterable[str]) -> bool:
+    """Whether any of these is `tf.random`'s, which keeps a state of its own."""
+    return any(kind.startswith(TF_RANDOM) for kind in operations)
