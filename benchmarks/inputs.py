@@ -32,22 +32,26 @@ _AUTO = tf.data.AUTOTUNE
 
 
 def compare(title: str, rows: int, ours: tf.data.Dataset, **peers: tf.data.Dataset) -> None:
-    """The sides take turns. A graph drains each, since a Python loop would be the limit."""
+    """The sides take turns. A graph drains each, since a Python loop would be the limit.
+
+    The clock stops at the last batch: closing a tuned dataset can take as long again.
+    """
 
     def counter(dataset: tf.data.Dataset) -> Any:
-        def add(total: tf.Tensor, batch: Any) -> tf.Tensor:
-            return total + tf.shape(tf.nest.flatten(batch)[0])[0]
+        def add(state: Any, batch: Any) -> Any:
+            return state[0] + tf.shape(tf.nest.flatten(batch)[0])[0], tf.timestamp()
 
-        return tf.function(lambda: dataset.reduce(0, add), autograph=False)
+        return tf.function(lambda: dataset.reduce((0, tf.timestamp()), add), autograph=False)
 
     counters = {name: counter(each) for name, each in {"tfdist": ours, **peers}.items()}
     seconds: dict[str, list[float]] = {name: [] for name in counters}
     for _ in range(1 + _ROUNDS):
         for name, count in counters.items():
-            start = time.perf_counter()
-            if (found := int(count())) != rows:
+            start = time.time()
+            found, end = count()
+            if int(found) != rows:
                 raise RuntimeError(f"{title}: {name} gave {found} rows, not {rows}.")
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(float(end) - start)
     rates = {name: rows / statistics.median(each[1:]) for name, each in seconds.items()}
     print(title)
     for name, rate in rates.items():
@@ -65,7 +69,12 @@ def arrays(_: Path) -> None:
         grouped = _batched(stock.batch(4).shuffle(rows).unbatch())
         compare(f"{title}, groups of 4", rows, ours(groups=4).dataset(), stock=grouped)
         shard = _batched(shuffled.shard(8, 0), BATCH_SIZE // 8)
-        compare(f"{title}, one shard of 8", rows // 8, ours().dataset(0, 0, 8), stock=shard)
+        # What tf.data itself takes for as many steps: one batch, over and over.
+        floor = tf.data.Dataset.from_tensors(labels[: BATCH_SIZE // 8]).repeat(rows // BATCH_SIZE)
+        floor = floor.concatenate(tf.data.Dataset.from_tensors(labels[: rows % BATCH_SIZE // 8]))
+        own = ours().dataset(0, 0, 8)
+        floor = floor.with_options(own.options())
+        compare(f"{title}, one shard of 8", rows // 8, own, stock=shard, constant=floor)
 
 
 def _batched(dataset: tf.data.Dataset, size: int = BATCH_SIZE) -> tf.data.Dataset:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,43 +12,68 @@ from tfdist.data.examples import present, restructure
 from tfdist.data.order import Order, Steps
 from tfdist.data.reader import Reader, UnreadableRowsError
 
-_BYTES_AT_ONCE = 4 << 20
+_BYTES_AT_ONCE = 2 << 20
+_FIRST_BYTES = 1 << 18  # Less at first, so that the first batch does not wait for many.
+_MOST_STEPS_AT_ONCE = 1024
 
 
-def as_dataset(reader: Reader, steps: Callable[[], Iterable[Steps]], count: int) -> tf.data.Dataset:
-    """Each pass over the dataset calls `steps`, which must yield `count` steps."""
+def as_dataset(
+    reader: Reader,
+    steps: Callable[[int, int, int], Iterator[Steps]],
+    next_epoch: Callable[[], int],
+    span: range,
+    rows_in_a_step: int,
+) -> tf.data.Dataset:
+    """Each pass asks for its epoch, and yields the `steps(epoch, start, stop)` of `span`.
+
+    It is not made with `from_generator`, which sets malloc to map every large block afresh. That
+    holds for the whole process, and halves the speed at which images are decoded.
+    """
     source, element_spec = reader.source, reader.element_spec
+    specs = present(element_spec)
+    step_bytes = max(source.row_bytes * rows_in_a_step, 1)
+    # A call into Python serves many small batches. Taking them apart again copies them.
+    most = min(_BYTES_AT_ONCE // step_bytes, _MOST_STEPS_AT_ONCE)
+    stacked = most >= 4
+    most = most if stacked else 1
+    nothing = [
+        np.empty([*[0] * (1 + stacked), *s.shape[1:]], s.dtype.as_numpy_dtype) for s in specs
+    ]
 
-    def read(steps: Steps) -> Iterator[tuple[np.ndarray, ...]]:
-        try:
-            arrays = reader.read(steps.rows, steps.draws)
-        except UnreadableRowsError as error:
-            source.bad_files.add_all(error.failures)
-            yield from itertools.chain(*map(read, steps.without(error.failures)))
-        else:
-            yield tuple(arrays)
+    def read(state: np.ndarray) -> list[np.ndarray]:
+        epoch, start, length = state.tolist()
+        if start == span.stop:  # Prefetching asks for more than is taken.
+            return [state, *nothing]
+        epoch = next_epoch() if epoch < 0 else epoch
+        alike = next(steps(epoch, start, min(start + length, span.stop)))
+        while True:
+            try:
+                arrays = reader.read(alike.rows, alike.draws)
+            except UnreadableRowsError as error:
+                source.bad_files.add_all(error.failures)
+                alike = next(alike.without(error.failures))
+            else:
+                state = np.array([epoch, start + len(alike), min(len(alike) * 4, most)])
+                return [state, *(array if stacked else array[0] for array in arrays)]
 
-    def stacks() -> Iterator[tuple[np.ndarray, ...]]:
-        length = 1  # Grows, so that the first batch does not wait for many.
-        for each in steps():
-            most = max(_BYTES_AT_ONCE // max(source.row_bytes * each.rows.shape[1], 1), 1)
-            while len(each):
-                length = min(length, most)
-                yield from read(each[:length])
-                each, length = each[length:], length * 4
+    @tf.autograph.experimental.do_not_convert
+    def advance(state: tf.Tensor, _: tf.Tensor) -> Any:
+        after, *leaves = tf.numpy_function(read, [state], [tf.int64, *(s.dtype for s in specs)])
+        after.set_shape([3])
+        for leaf, spec in zip(leaves, specs, strict=True):
+            leaf.set_shape([None] * stacked + spec.shape)
+        return after, restructure(element_spec, leaves)
 
-    stacked = tuple(tf.TensorSpec([None, *s.shape], s.dtype) for s in present(element_spec))
+    first = np.array([-1, span.start, min(_FIRST_BYTES // step_bytes + 1, most)])
+    dataset = tf.data.Dataset.range(len(span)).scan(first, advance).prefetch(2)
     options = tf.data.Options()
+    # There is nothing to tune, and the end of a pass would wait for the tuner's next wake-up.
+    options.autotune.enabled = False
+    options.experimental_optimization.inject_prefetch = False  # A hand-over for each batch.
     # This is one shard already; a strategy must not shard it again.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return (
-        tf.data.Dataset.from_generator(stacks, output_signature=stacked)
-        .prefetch(1)
-        .unbatch()
-        .map(lambda *leaves: restructure(element_spec, leaves))
-        .apply(tf.data.experimental.assert_cardinality(count))
-        .with_options(options)
-    )
+    dataset = (dataset.unbatch() if stacked else dataset).take(len(span))
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(span))).with_options(options)
 
 
 def steps_for_keras(order: Order, total: int, replicas: int, drop_remainder: bool) -> int:

@@ -155,6 +155,7 @@ class LabelledGroups(Order):
         self._starts = np.cumsum(self._sizes) - self._sizes
         self.largest_group = int(self._sizes.max())
         self.regular = bool(self._sizes.min() == self.largest_group)
+        self._latest_deal: tuple[object, Indices] = None, self._sizes
 
     def _pack(self, groups: Indices) -> tuple[Indices, Indices]:
         edges = np.concatenate([[0], np.cumsum(self._sizes[groups])])
@@ -167,6 +168,17 @@ class LabelledGroups(Order):
     @functools.cached_property
     def _mixed_packing(self) -> tuple[Indices, Indices]:
         return self._pack(np.argsort(mix(np.arange(len(self._sizes)))))
+
+    def _dealt(self, seed: int, epoch: int) -> Indices:
+        """The group in each place. The latest is kept, since an epoch is read piece by piece."""
+        key, dealt = self._latest_deal
+        if key != (seed, epoch):
+            places = self._mixed_packing[0]
+            dealt = np.empty_like(places)
+            draws = mix(seed, epoch, np.arange(len(places)))
+            dealt[np.argsort(self._sizes[places], kind="stable")] = np.lexsort((draws, self._sizes))
+            self._latest_deal = (seed, epoch), dealt
+        return dealt
 
     def steps_per_epoch(self, shuffled: bool) -> int:
         if self.regular:
@@ -183,10 +195,7 @@ class LabelledGroups(Order):
         batches = np.arange(start, stop)
         places, bounds = self._source_packing if seed is None else self._mixed_packing
         if seed is not None:
-            dealt = np.empty_like(places)
-            draws = mix(seed, epoch, np.arange(len(places)))
-            dealt[np.argsort(self._sizes[places], kind="stable")] = np.lexsort((draws, self._sizes))
-            places = dealt
+            places = self._dealt(seed, epoch)
             # The last batch holds the remainder, and stays last.
             movable = batches < len(bounds) - 2
             if movable.any():

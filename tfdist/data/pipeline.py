@@ -218,11 +218,12 @@ class Pipeline:
                 f"start_step={start_step} is past the end of an epoch. Pass at most {total}."
             )
 
-        def slices() -> Iterator[Steps]:
-            for steps in self.steps(epoch, start_step, total):
+        def slices(epoch: int, start: int, stop: int) -> Iterator[Steps]:
+            for steps in self.steps(epoch, start, stop):
                 yield steps.part(*share_out(steps.edges, num_shards)[shard : shard + 2])
 
-        return datasets.as_dataset(Reader(self.source), slices, total - start_step)
+        span, rows = range(start_step, total), -(-self.batch_size // num_shards)
+        return datasets.as_dataset(Reader(self.source), slices, lambda: epoch, span, rows)
 
     def for_keras(
         self, strategy: tf.distribute.Strategy, *, drop_remainder: bool = False
@@ -241,9 +242,9 @@ class Pipeline:
                 f"{replicas} replicas. Leave it out, or use tfdist.fit."
             )
         count = datasets.steps_for_keras(self.order, self.steps_per_epoch, replicas, drop_remainder)
-        epochs = itertools.count()
+        next_epoch = itertools.count().__next__
         return datasets.as_dataset(
-            Reader(self.source), lambda: self.steps(next(epochs), 0, count), count
+            Reader(self.source), self.steps, next_epoch, range(count), self.batch_size
         )
 
     def steps(self, epoch: int, start: int, stop: int) -> Iterator[Steps]:

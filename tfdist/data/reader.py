@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from tfdist.data.source import Draws, Source
 
 T = TypeVar("T")
 
-_CHUNK_BYTES = 4 << 20
+_LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 1 << 19, 8 << 20
 _THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 Failures = dict[int, BadFileError]
@@ -64,7 +65,7 @@ class Reader:
         failures: Failures = {}
 
         def load(places: Indices, _: Any = None) -> None:
-            self._store(arrays, places, rows, source.load(rows[places], draws[places]))
+            self._store(arrays, places, rows, source.load_to_copy(rows[places], draws[places]))
 
         def load_chunk(places: Indices) -> None:
             if len({each.path for each in list(failures.values())}) > source.bad_files.limit:
@@ -81,11 +82,9 @@ class Reader:
                 except BadFileError as error:
                     failures[int(rows[place])] = error
 
-        size = min(_CHUNK_BYTES // max(source.working_bytes, 1), -(-len(rows) // _THREADS))
-        size = max(-(-size // source.expansion), 1) * source.expansion
         # Neighbours in the source tend to share a file, or a part of one.
         places = np.lexsort((rows % source.expansion, draws, rows // source.expansion))
-        in_threads(load_chunk, [places[at : at + size] for at in range(0, len(rows), size)])
+        in_threads(load_chunk, list(_chunks(places, source)))
         if failures:
             raise UnreadableRowsError(failures)
 
@@ -113,9 +112,39 @@ class Reader:
         return f"{name} ({column.dtype} of shape {column.shape[1:]})"
 
 
+def _chunks(places: Indices, source: Source) -> Iterator[Indices]:
+    """They shrink towards the end, so that all threads finish together."""
+    row_bytes = max(source.working_bytes, 1)
+    least = min(_LEAST_CHUNK_BYTES // row_bytes, -(-len(places) // _THREADS))
+    while len(places):
+        size = max(min(len(places) // (2 * _THREADS), _MOST_CHUNK_BYTES // row_bytes), least, 1)
+        size += -size % source.expansion
+        yield places[:size]
+        places = places[size:]
+
+
 def in_threads(function: Callable[[T], Any], items: Sequence[T]) -> list[Any]:
-    results: Iterable[Any] = (_pool().map if len(items) > 1 else map)(function, items)
-    return list(results)
+    """The caller takes its share, which saves waking a thread and waiting to be woken."""
+    results: list[Any] = [None] * len(items)
+    waiting = collections.deque(enumerate(items))
+
+    def work() -> None:
+        try:
+            while waiting:
+                try:
+                    place, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[place] = function(item)
+        finally:
+            waiting.clear()  # After an error, the others stop too.
+
+    helpers = [_pool().submit(work) for _ in range(min(_THREADS, len(items)) - 1)]
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return results
 
 
 @functools.cache

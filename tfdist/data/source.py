@@ -38,6 +38,10 @@ class Source(abc.ABC):
     def load(self, rows: Indices, draws: Draws) -> Any:
         """Returns new columns (see `examples`) for one or more rows. Threads may call it."""
 
+    def load_to_copy(self, rows: Indices, draws: Draws) -> Any:
+        """Like `load`, for a caller that copies the columns anyway: dtypes may be narrower."""
+        return self.load(rows, draws)
+
     def load_all(self) -> Any:
         return self.load(np.arange(self.num_rows), no_draws(self.num_rows))
 
@@ -169,6 +173,9 @@ class Subset(Derived):
 
     def load(self, rows: Indices, draws: Draws) -> Any:
         return self.parent.load(self._rows[rows], draws)
+
+    def load_to_copy(self, rows: Indices, draws: Draws) -> Any:
+        return self.parent.load_to_copy(self._rows[rows], draws)
 
     def checksum(self) -> int:
         return checksum_of([np.array(self.parent.checksum()), self._rows])

@@ -25,14 +25,15 @@ class Images(Derived):
         self._dtype = keras.config.floatx()
 
     def load(self, rows: Indices, draws: Draws) -> Any:
-        images = self._stacked([self._decoder.read(path)[0] for path in self._files.paths(rows)])
+        return self._read(rows, self._dtype)
+
+    def load_to_copy(self, rows: Indices, draws: Draws) -> Any:
+        return self._read(rows, None)
+
+    def _read(self, rows: Indices, dtype: str | None) -> Any:
+        images = _stacked([self._decoder.read(p)[0] for p in self._files.paths(rows)], dtype)
         labels = self._files.labels()
         return images if labels is None else (images, labels[rows])
-
-    def _stacked(self, images: list[np.ndarray]) -> np.ndarray:
-        if len({image.shape for image in images}) == 1:
-            return np.array(images, self._dtype)
-        return bulk.objects([image.astype(self._dtype) for image in images])
 
 
 class ImagesAndMasks(Images):
@@ -43,10 +44,10 @@ class ImagesAndMasks(Images):
         self._masks, self._coding = masks, coding
         self.class_names = coding.class_names
 
-    def load(self, rows: Indices, draws: Draws) -> Any:
+    def _read(self, rows: Indices, dtype: str | None) -> Any:
         pairs = map(self._read_pair, self._files.paths(rows), self._masks[rows])
         images, masks = zip(*pairs, strict=True)
-        return self._stacked(list(images)), bulk.stack(masks)
+        return _stacked(list(images), dtype), bulk.stack(masks)
 
     def _read_pair(self, image_path: str, mask_path: str) -> tuple[np.ndarray, np.ndarray]:
         image, (height, width) = self._decoder.read(image_path)
@@ -55,3 +56,9 @@ class ImagesAndMasks(Images):
             if abs(size[0] * width / (size[1] * height) - 1) > _SAME_SHAPE:
                 raise ValueError(f"it has the size {size}, but its image has {height, width}")
             return image, self._coding.ids(mask)
+
+
+def _stacked(images: list[np.ndarray], dtype: str | None) -> np.ndarray:
+    if len({image.shape for image in images}) == 1:
+        return np.array(images, dtype)
+    return bulk.objects([np.array(image, dtype) for image in images])
