@@ -92,3 +92,9 @@ def test_a_title_above_unnamed_columns(tmp_path):
 def test_what_is_doubtful_is_named(tmp_path, content, options, message):
     with pytest.raises(ValueError, match=message):
         table(tmp_path, content, **options)
+
+
+@pytest.mark.parametrize("slip", ["cat.", "\uff43at", "cat\0"])
+def test_a_class_in_two_spellings_is_named(tmp_path, slip):
+    with pytest.raises(ValueError, match=r"line 4 .*Other lines have 'cat'"):
+        table(tmp_path, CLEAN.replace("3.png,cat", f"3.png,{slip}"))

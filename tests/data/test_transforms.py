@@ -58,7 +58,7 @@ def test_batched_map_and_structures():
     result = in_order(pipeline.map(lambda d: [tf.negative(d["a"]), d["b"][0][None]]))
     assert_close(result, (-IMAGES[:, 0], LABELS[:, None]))
     with pytest.raises(tf.errors.OpError, match="a row for each"):
-        in_order(labelled().map(lambda x, y: x[:1], batched=True))
+        in_order(labelled().map(lambda x, y: x.repeat(2, axis=0), batched=True))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -129,7 +130,9 @@ def _labels(table: Table, names: list[str], class_names: Any) -> tuple[np.ndarra
         return values.astype(np.int32) if whole else delivered(values), class_names
     spellings: dict[str, str] = {}
     for each in dict.fromkeys(text):
-        other = spellings.setdefault(each.casefold(), each)
+        other = spellings.setdefault(
+            unicodedata.normalize("NFKC", each).casefold().rstrip(".\0"), each
+        )
         if other != each or each.casefold() in _NO_VALUE:
             doubt = f"Other lines have {other!r}" if other != each else "That looks like a gap"
             fix = f"{doubt}. Correct it, or list it in class_names if it is a class of its own."
