@@ -140,3 +140,13 @@ def test_stock_callbacks(tmp_path):
     backup.on_epoch_end(2)
     backup.on_train_begin()
     assert internals.restored_epoch(model) == 3
+
+
+def test_what_a_checkpoint_reads():
+    model = keras.Model(given := keras.Input((1,)), [given * 2, given * 3])
+    model.compile(loss=["mse", "mse"], loss_weights=[0.5, 2])
+    model.evaluate(np.ones((1, 1)), [np.ones((1, 1))] * 2, verbose=0)
+    assert internals.loss_weights(model) == [0.5, 2]
+    lasting = internals.lasting_attributes(keras.callbacks.EarlyStopping())
+    assert "wait" in lasting and not {"_model", "params", "min_delta"} & lasting.keys()
+    assert set(internals.lasting_attributes(keras.callbacks.TensorBoard()).values()) == {0}

@@ -156,6 +156,12 @@ def compiled_losses(model: keras.Model) -> list[keras.Loss]:
     return [entry.loss for entry in flat or ()]
 
 
+def loss_weights(model: keras.Model) -> list[float]:
+    flat = model._compile_loss and model._compile_loss._flat_losses
+    weights = [entry.loss_weights for entry in flat or ()]
+    return [float(each) if isinstance(each, int | float) else 1.0 for each in weights]
+
+
 def wrapped_function(wrapper: keras.Loss | keras.Metric) -> tuple[Any, Mapping[str, Any]]:
     """The function in a loss or metric that wraps one (or else None), and its keyword arguments."""
     function = getattr(wrapper, "fn" if isinstance(wrapper, keras.Loss) else "_fn", None)
@@ -224,7 +230,7 @@ def learning_rate_source(optimizer: Any) -> object:
 
 def weights_of(optimizer: Any) -> list[keras.Variable]:
     """Those that it was built for."""
-    return list(optimizer._trainable_variables)
+    return list(getattr(unwrapped(optimizer), "_trainable_variables", ()))
 
 
 def op_determinism_enabled() -> bool:
@@ -251,6 +257,20 @@ def data_adapter(data: Any, shuffle: bool) -> Any:
 
 def watches_batches(callback: keras.callbacks.TensorBoard) -> bool:
     return bool(callback.update_freq != "epoch" or callback._should_trace)
+
+
+def lasting_attributes(callback: keras.callbacks.Callback) -> dict[str, Any]:
+    """Those that mean the same in another process."""
+    stock = keras.callbacks
+    if isinstance(callback, stock.History | stock.CSVLogger | stock.ProgbarLogger):
+        return {}
+    if isinstance(callback, stock.TensorBoard):
+        return {
+            name: vars(callback)[name] for name in ("_global_train_batch", "_global_test_batch")
+        }
+    # A monitoring callback turns the sign of `min_delta` when it first compares.
+    skipped = ("params", "_model", "min_delta" if hasattr(callback, "monitor_op") else "")
+    return {name: value for name, value in vars(callback).items() if name not in skipped}
 
 
 def _shallow_copy(original: Any, **changes: Any) -> Any:

@@ -98,3 +98,8 @@ def test_what_is_doubtful_is_named(tmp_path, content, options, message):
 def test_a_class_in_two_spellings_is_named(tmp_path, slip):
     with pytest.raises(ValueError, match=r"line 4 .*Other lines have 'cat'"):
         table(tmp_path, CLEAN.replace("3.png,cat", f"3.png,{slip}"))
+
+
+def test_decimal_commas_are_not_taken_for_delimiters(tmp_path):
+    x, y = in_order(table(tmp_path, "a;b;label\n1,5;2,5;0\n3,5;4,5;1\n", decimal=","))
+    assert x.tolist() == [[1.5, 2.5], [3.5, 4.5]] and y.tolist() == [0, 1]

@@ -8,9 +8,8 @@ import tensorflow as tf
 import tfdist
 from tests.support import ON_GPU, python
 from tfdist import cuda_driver
+from tfdist.platforms.cluster import find_cluster
 from tfdist.strategies import devices as device_setup
-from tfdist.strategies import factories
-from tfdist.strategies.cluster import find_cluster
 
 
 def test_strategies_of_many_sizes_all_reduce_in_one_process():
@@ -56,17 +55,6 @@ def test_only_a_split_gpu_goes_without_cublaslt(monkeypatch, parts, before, afte
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: [None] * parts)
     device_setup.prepare_split_gpus()
     assert os.environ["XLA_FLAGS"] == after
-
-
-def test_separate_gpus_get_nccl(monkeypatch):
-    made = {}
-    monkeypatch.setattr(factories, "are_whole_gpus", lambda _: True)
-    monkeypatch.setattr(factories.unused, "offer", lambda strategy: strategy)
-    monkeypatch.setattr(
-        tf.distribute, "MirroredStrategy", lambda _, **options: made.update(options)
-    )
-    tfdist.mirrored(2)
-    assert isinstance(made["cross_device_ops"], tf.distribute.NcclAllReduce)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from keras import layers
 
 import tfdist
 from tests.cases import X, Y, classifier
-from tests.support import ON_GPU, build_on, mlp
+from tests.support import ON_GPU, build_on, compiled, mlp, regression_data
 
 PIPELINE = tfdist.data.from_arrays((X[:32], Y[:32]), 16, groups=8)
 DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
@@ -95,3 +95,22 @@ def test_only_compiled_in_the_scope():
         model.compile("sgd", "mse")
     with pytest.raises(ValueError, match="outside"):
         tfdist.fit(model, X, Y)
+
+
+def test_lack_of_device_memory_names_a_micro_batch_size():
+    class Greedy(keras.layers.Layer):
+        def call(self, x):
+            size = tf.where(tf.shape(x)[0] > 4, tf.constant(1 << 46, tf.int64), 1)
+            return x + tf.reduce_sum(tf.fill([size], 0.0))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    def fit(**options):
+        model = compiled(greedy := Greedy(), keras.layers.Dense(2))
+        greedy.supports_jit = False
+        return tfdist.fit(model, *regression_data(16), batch_size=8, verbose=0, **options)
+
+    with pytest.raises(tf.errors.ResourceExhaustedError, match="Pass micro_batch_size=4"):
+        fit()
+    assert fit(micro_batch_size=4).epoch == [0]

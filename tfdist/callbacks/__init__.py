@@ -1,6 +1,7 @@
 """Keras callbacks for training at scale."""
 
+from tfdist.callbacks.checkpoint import Checkpoint
 from tfdist.callbacks.early_stopping import EarlyStopping
 from tfdist.callbacks.warmup import Warmup
 
-__all__ = ["EarlyStopping", "Warmup"]
+__all__ = ["Checkpoint", "EarlyStopping", "Warmup"]

@@ -67,6 +67,7 @@ class Warmup(keras.callbacks.Callback):
         self.epochs, self.rule = epochs, rule
         self._planned = False
         self._step = 0
+        self._stored_factor: float | None = None  # The latest, before a resume.
         self._last_optimizer: Any = None
 
     def plan(self, batch_size: int, steps_per_epoch: int | None, first_epoch: int) -> Adjustment:
@@ -105,13 +106,14 @@ class Warmup(keras.callbacks.Callback):
             "Warmup for batch size %d -> %d (%s rule): %s.",
             *(self.base_batch_size, batch_size, rule, ", ".join(changes)),
         )
-        self._planned = True
+        self._planned, self._batch_size, self._stored_factor = True, batch_size, None
         has_velocity = isinstance(optimizer, keras.optimizers.SGD) and optimizer.momentum > 0
         return Adjustment(tuple(after.items()), corrects_velocity=has_velocity)
 
     def advance(self, steps: int) -> np.ndarray:
         factors = self._factors(np.arange(self._step - 1, self._step + steps))
-        self._step += steps
+        factors[0] = self._stored_factor or factors[0]
+        self._step, self._stored_factor = self._step + steps, None
         # Keras's SGD keeps the rate inside its velocity, which must follow when the rate changes.
         return np.stack([factors[1:], factors[1:] / factors[:-1]], axis=1)
 
@@ -127,8 +129,25 @@ class Warmup(keras.callbacks.Callback):
         self.params["warming_up"] = self._step < self._length  # All callbacks share `params`.
 
     def add_to_logs(self, logs: dict[str, Any]) -> None:
-        factor = self._factors(np.array([self._step - 1]))[0]
-        logs["learning_rate"] = current_rate(self._optimizer) * float(factor)
+        logs["learning_rate"] = current_rate(self._optimizer) * self._latest_factor
+
+    def describe(self) -> str:
+        length = f"epochs={self.epochs:g}" if self.steps is None else f"steps={self.steps}"
+        return f"Warmup({self.base_batch_size}, {length}, rule={self.rule!r})"
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "step": self._step,
+            "batch_size": self._batch_size,
+            "factor": self._stored_factor or self._latest_factor,
+            "warming_up": self.params.get("warming_up", False),
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Under another batch size, a ramp over epochs has come as far as the rows have."""
+        ratio = state["batch_size"] / self._batch_size if self.steps is None else 1
+        self._step, self._stored_factor = round(state["step"] * ratio), state["factor"]
+        self.params["warming_up"] = state["warming_up"]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last_optimizer": None}
@@ -136,6 +155,10 @@ class Warmup(keras.callbacks.Callback):
     @property
     def _optimizer(self) -> Any:
         return unwrapped(self.model.optimizer)
+
+    @property
+    def _latest_factor(self) -> float:
+        return float(self._factors(np.array([self._step - 1]))[0])
 
     def _factors(self, steps: np.ndarray) -> np.ndarray:
         return scaling.ramp(steps, self._length, self._start, self._end)

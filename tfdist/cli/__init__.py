@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 
 import tfdist
-from tfdist.cli import launch
+from tfdist.cli import doctor, launch
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -14,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"tfdist {tfdist.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     launch.add_to(commands)
+    doctor.add_to(commands)
     options = parser.parse_args(arguments)
     exit_code: int = options.run(options)
     return exit_code

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -72,6 +72,32 @@ def share_out(edges: Indices, shares: int) -> list[int]:
     return [int(edge) for edge in edges[np.searchsorted(edges, ideal)]]
 
 
+def sliced(runs: Iterable[Steps], start: int, stop: int) -> Iterator[Steps]:
+    for steps in runs:
+        if len(part := steps[max(start, 0) : max(stop, 0)]):
+            yield part
+        start, stop = start - len(steps), stop - len(steps)
+
+
+def rebatched(runs: Iterable[Steps], batch_size: int) -> Iterator[Steps]:
+    """The same groups in the same order, with as many in each step as fit."""
+    rows, draws, edges = np.zeros(0, np.int64), np.zeros(0, np.uint64), np.zeros(1, np.int64)
+    for steps in itertools.chain(runs, [None]):
+        if steps is not None:
+            starts = len(rows) + steps.edges[-1] * np.arange(len(steps))
+            edges = np.r_[edges, np.add.outer(starts, steps.edges[1:]).ravel()]
+            rows, draws = np.r_[rows, steps.rows.ravel()], np.r_[draws, steps.draws.ravel()]
+        bounds = pack(edges, batch_size)
+        places = np.searchsorted(edges, bounds if steps is None else bounds[:-1] or [0])
+        cuts = (tuple(edges[a : b + 1] - edges[a]) for a, b in itertools.pairwise(places))
+        done = 0
+        for cut, alike in itertools.groupby(cuts):
+            part = np.s_[done : (done := done + len(list(alike)) * cut[-1])]
+            shape = -1, cut[-1]
+            yield Steps(rows[part].reshape(shape), np.array(cut), draws[part].reshape(shape))
+        rows, draws, edges = rows[done:], draws[done:], edges[places[-1] :] - done
+
+
 class Order(abc.ABC):
     """Maps (seed, epoch, step) to rows. A seed of None stands for source order."""
 
@@ -82,6 +108,9 @@ class Order(abc.ABC):
     def __init__(self, num_rows: int, batch_size: int) -> None:
         self.num_rows = num_rows
         self.batch_size = batch_size
+
+    @abc.abstractmethod
+    def with_batch_size(self, batch_size: int) -> Order: ...
 
     @abc.abstractmethod
     def steps_per_epoch(self, shuffled: bool) -> int: ...
@@ -111,6 +140,9 @@ class EqualGroups(Order):
     def __init__(self, num_rows: int, batch_size: int, group_size: int = 1) -> None:
         super().__init__(num_rows, batch_size)
         self.largest_group = self.run_length = group_size
+
+    def with_batch_size(self, batch_size: int) -> Order:
+        return EqualGroups(self.num_rows, batch_size, self.run_length)
 
     def steps_per_epoch(self, shuffled: bool) -> int:
         return -(-self.num_rows // self.batch_size)
@@ -156,6 +188,9 @@ class LabelledGroups(Order):
         self.largest_group = int(self._sizes.max())
         self.regular = bool(self._sizes.min() == self.largest_group)
         self._latest_deal: tuple[object, Indices] = None, self._sizes
+
+    def with_batch_size(self, batch_size: int) -> Order:
+        return LabelledGroups(self._group_of_row, batch_size)
 
     def _pack(self, groups: Indices) -> tuple[Indices, Indices]:
         edges = np.concatenate([[0], np.cumsum(self._sizes[groups])])

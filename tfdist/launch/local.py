@@ -3,50 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
-import os
-import queue
+import math
 import signal
 import subprocess
-import threading
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import IO
+from collections.abc import Iterator, Mapping, Sequence
 
 from tfdist.arguments import whole_number
+from tfdist.launch import failures, vitals
+from tfdist.launch.failures import Failure
 from tfdist.launch.resources import Allotment, allot
+from tfdist.launch.worker import Show, Worker
+from tfdist.pulse import Activity
 
 MAX_WORKERS = 256
+FROZEN_AFTER = 300.0
+
+_POLL_SECONDS = 0.05
+_SECONDS_FOR_THE_CULPRIT = 15
+_SECONDS_AFTER_A_FAILURE = 0.5
 _SECONDS_TO_STOP = 5
-
-
-@dataclasses.dataclass(frozen=True)
-class Failure:
-    worker: int
-    returncode: int  # Negative for a signal.
-
-    @property
-    def exit_code(self) -> int:
-        """As a shell would give it."""
-        return self.returncode if self.returncode > 0 else 128 - self.returncode
-
-    def __str__(self) -> str:
-        if self.returncode > 0:
-            return f"worker {self.worker} exited with code {self.returncode}"
-        number = -self.returncode
-        return f"worker {self.worker} was ended by signal {number} ({signal.strsignal(number)})"
+_SECONDS_TO_SAVE = 120
 
 
 def run_workers(
     command: Sequence[str],
     workers: int,
-    show: Callable[[int, bool, str], None],
+    show: Show,
     *,
     environment: Mapping[str, str] | None = None,
-    timeout: float | None = None,
+    timeout: float = math.inf,
+    frozen_after: float = FROZEN_AFTER,
 ) -> Failure | None:
-    """Returns the first failure, if any. No process of any worker outlives the call.
+    """Returns the failure that began it, if any. No process of any worker outlives the call.
 
     `show(worker, is_stderr, line)` gets each line that a worker prints.
     """
@@ -54,102 +44,100 @@ def run_workers(
         raise ValueError(
             f"workers={workers} is too many for one machine. Pass at most {MAX_WORKERS}."
         )
-    deadline = None if timeout is None else time.monotonic() + timeout
-    processes: list[subprocess.Popen[str]] = []
-    readers = []
-    guard = None
-    ended: queue.Queue[Failure] = queue.Queue()
-    try:
-        for allotment in allot(workers):
-            processes.append(_start(command, allotment, environment or {}))
-        guard = _guard(processes)
-        for index, process in enumerate(processes):
-            readers.append(
-                _in_thread(_relay, process.stdout, functools.partial(show, index, False))
-            )
-            readers.append(_in_thread(_relay, process.stderr, functools.partial(show, index, True)))
-            _in_thread(
-                lambda index, process: ended.put(Failure(index, process.wait())), index, process
-            )
-        for _ in processes:
-            try:
-                outcome = ended.get(timeout=deadline and max(deadline - time.monotonic(), 0))
-            except queue.Empty:
-                raise TimeoutError(
-                    f"The workers had not finished after timeout={timeout} s."
-                ) from None
-            if outcome.returncode:
-                return outcome
-        return None
-    finally:
-        _stop(processes)
-        if guard:
-            guard.kill()
-            guard.communicate()
-        for reader in readers:
-            reader.join(_SECONDS_TO_STOP)
+    members = [(command, allotment) for allotment in allot(workers)]
+    with started(members, show, environment or {}) as group:
+        return watch(group, timeout, frozen_after)
 
 
-def _start(
-    command: Sequence[str], allotment: Allotment, environment: Mapping[str, str]
-) -> subprocess.Popen[str]:
-    process = subprocess.Popen(
-        command,
-        env={**allotment.environment, **environment},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="backslashreplace",
-        start_new_session=True,
-    )
-    if hasattr(os, "sched_setaffinity"):
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(process.pid, allotment.cores)
-    return process
+@contextlib.contextmanager
+def started(
+    members: Sequence[tuple[Sequence[str], Allotment]], show: Show, environment: Mapping[str, str]
+) -> Iterator[list[Worker]]:
+    group: list[Worker] = []
+    with contextlib.ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tfdist-"))
+        try:
+            for index, (command, allotment) in enumerate(members):
+                group.append(Worker(index, command, allotment, environment, folder, show))
+            cleanup.enter_context(_guard(group))
+            yield group
+        except (SystemExit, KeyboardInterrupt):
+            _stop(group, _SECONDS_TO_STOP, _SECONDS_TO_SAVE)
+            raise
+        except BaseException:
+            _stop(group, _SECONDS_AFTER_A_FAILURE)
+            raise
+        _stop(group, _SECONDS_AFTER_A_FAILURE)
 
 
-def _guard(processes: Sequence[subprocess.Popen[str]]) -> subprocess.Popen[bytes]:
-    """Starts a shell that kills the workers when its input closes, as it does if we are killed."""
-    groups = [f"-{process.pid}" for process in processes]
-    return subprocess.Popen(
+def watch(
+    group: Sequence[Worker], timeout: float = math.inf, frozen_after: float = FROZEN_AFTER
+) -> Failure | None:
+    """Waits until all have succeeded, or it is known whose failure came first."""
+    signs = vitals.Vitals(group, frozen_after)
+    running, victims = list(group), []
+    began = last_reading = time.monotonic()
+    patience_ends = math.inf
+    while running:
+        time.sleep(_POLL_SECONDS)
+        for worker in [each for each in running if not each.running]:
+            running.remove(worker)
+            if code := worker.process.returncode:
+                worker.finish_reading(_SECONDS_AFTER_A_FAILURE)
+                lines = list(worker.lines)
+                failure = failures.ended(worker.index, code, lines, signs.memory_of(worker))
+                if not failures.is_victim(code, lines):
+                    return failure
+                victims.append(failure)
+                patience_ends = min(patience_ends, time.monotonic() + _SECONDS_FOR_THE_CULPRIT)
+        now, frozen = time.monotonic(), None
+        if now - last_reading >= vitals.SECONDS_BETWEEN_READINGS:
+            last_reading, frozen = now, signs.find_frozen()
+        if running and not frozen and now > patience_ends:
+            waiting = Activity.STEPS, Activity.WAITING
+            culprit = min(running, key=lambda each: each.pulse().activity in waiting)
+            frozen = culprit, f"It gave worker {victims[0].worker} no answer. {victims[0].cause}"
+        if frozen:
+            worker, cause = frozen
+            return failures.frozen(worker.index, cause, list(worker.lines), worker.live_stack())
+        if running and now - began > timeout:
+            raise TimeoutError(f"The workers had not finished after timeout={timeout} s.")
+    return next(iter(victims), None)
+
+
+@contextlib.contextmanager
+def _guard(group: Sequence[Worker]) -> Iterator[None]:
+    """Keeps a shell that kills the workers when its input closes, as it does if we are killed."""
+    groups = [f"-{worker.process.pid}" for worker in group]
+    with subprocess.Popen(
         ["sh", "-c", 'read _; kill -s KILL -- "$@"', "tfdist-guard", *groups],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    )
+    ) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
 
 
-def _relay(stream: IO[str], show: Callable[[str], None]) -> None:
-    with stream:
-        for line in stream:
-            # A worker would block on a full pipe, so reading goes on when nobody listens.
-            with contextlib.suppress(BrokenPipeError):
-                show(line.rstrip("\n"))
-
-
-def _in_thread(function: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
-    thread.start()
-    return thread
-
-
-def _stop(processes: Sequence[subprocess.Popen[str]]) -> None:
-    """Signals each worker's process group, which holds whatever it started."""
-
-    def send(number: signal.Signals) -> None:
-        for process in processes:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, number)
-
+def _stop(group: Sequence[Worker], seconds: float, seconds_in_training: float = 0) -> None:
     try:
-        send(signal.SIGTERM)
-        deadline = time.monotonic() + _SECONDS_TO_STOP
-        for process in processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
+        for worker in group:
+            worker.send(signal.SIGTERM)
+        began = last_training = time.monotonic()
+        while running := [worker for worker in group if worker.running]:
+            now = time.monotonic()
+            training = any(worker.pulse().activity != Activity.OUTSIDE for worker in running)
+            if training and now < began + seconds_in_training:
+                last_training = now
+            if now > last_training + seconds:
+                break
+            time.sleep(_POLL_SECONDS)
     finally:
-        send(signal.SIGKILL)
-        for process in processes:
-            process.wait()
+        for worker in group:
+            worker.send(signal.SIGKILL)
+        for worker in group:
+            worker.process.wait()
+            worker.finish_reading(_SECONDS_TO_STOP)

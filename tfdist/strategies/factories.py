@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-import sys
+import signal
+import threading
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -12,8 +13,8 @@ import tensorflow as tf
 from tfdist import internals, seeds
 from tfdist.arguments import one_of, whole_number
 from tfdist.log import log
-from tfdist.strategies import unused
-from tfdist.strategies.cluster import find_cluster
+from tfdist.platforms.cluster import find_cluster
+from tfdist.strategies import all_reduce, unused
 from tfdist.strategies.devices import (
     are_whole_gpus,
     best_devices,
@@ -67,16 +68,12 @@ def one_device(device: str | None = None) -> tf.distribute.OneDeviceStrategy:
 def mirrored(devices: int | Sequence[str] | None = None) -> tf.distribute.MirroredStrategy:
     """A strategy with a replica on each of `devices`: a count, a list of names, or all by default.
 
-    Separate GPUs reduce with NCCL. CPUs and logical GPUs, where NCCL does not run, sum on the first
-    device. Unlike TensorFlow's default, both work for any number of strategies in one process.
+    Separate GPUs reduce with NCCL, once a trial has shown that it works. Otherwise the first device
+    sums. Unlike TensorFlow's default, both work for any number of strategies in one process.
     """
     names = _choose(devices)
     prepare_split_gpus()
-    if len(names) > 1 and are_whole_gpus(names) and sys.platform == "linux":
-        all_reduce = tf.distribute.NcclAllReduce()
-    else:
-        all_reduce = tf.distribute.ReductionToOneDevice(reduce_to_device=names[0])
-    return unused.offer(tf.distribute.MirroredStrategy(names, cross_device_ops=all_reduce))
+    return unused.offer(all_reduce.strategy_with(all_reduce.working_method(tuple(names)), names))
 
 
 @functools.cache
@@ -105,6 +102,9 @@ def multi_worker() -> tf.distribute.MultiWorkerMirroredStrategy:
         implementation=tf.distribute.experimental.CommunicationImplementation[method]
     )
     strategy = internals.multi_worker_strategy(resolver, options, devices)
+    if threading.current_thread() is threading.main_thread():
+        # TensorFlow has just taken SIGTERM, and would only log it.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
     workers = workers_of(strategy)
     if not workers.is_chief:
         log.setLevel(logging.ERROR)

@@ -7,21 +7,36 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist import internals
+from tfdist import internals, pulse
 
 TIMEOUT_VARIABLE = "TFDIST_TIMEOUT_SECONDS"
 _DEFAULT_TIMEOUT = 600
 _SECONDS_TO_LEAVE = 20
 _POLL_MILLISECONDS = 250
+_CONNECTION_ERRORS = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.InternalError,
+    tf.errors.UnavailableError,
+)
+_CONNECTION_WORDS = "collective ops is aborted|coordination|grpc|connect|socket|heartbeat"
 _GROUP_KEY = 1 << 20  # Far from those that TensorFlow's strategies count up to.
+
+
+class OtherWorkerError(RuntimeError):
+    """This worker cannot go on because of what happened to another."""
 
 
 class Workers:
@@ -31,6 +46,7 @@ class Workers:
         self.rank, self.count = rank, count
         self.is_chief = rank == 0
         self._meetings = 0
+        self._broken = False
 
     def meet(self, occasion: str, message: Any = None) -> list[Any]:
         """Waits until every worker has reached `occasion`, and returns their messages (JSON)."""
@@ -50,7 +66,7 @@ class Workers:
                     if heard
                     else (f"has not come in {timeout:g} s (set {TIMEOUT_VARIABLE} to wait longer)")
                 )
-                raise RuntimeError(
+                raise OtherWorkerError(
                     f"Worker {self.rank} reached {occasion}, but worker {rank} {instead}. Every "
                     "worker must make the same calls of fit, evaluate and predict: "
                     "do not put one under `if tfdist.is_chief():`."
@@ -62,7 +78,7 @@ class Workers:
         """Sums a few numbers over the workers. Each thread that talks needs its own `channel`."""
         if self.count == 1:
             return np.array(values, np.float64)
-        with tf.device("CPU:0"):
+        with tf.device("CPU:0"), _waiting():
             total = tf.raw_ops.CollectiveReduceV2(
                 input=tf.constant(values, tf.float64),
                 instance_key=_instance_key(channel, 0, len(values)),
@@ -108,11 +124,30 @@ class Workers:
                 start += length
             return results
 
+    @contextlib.contextmanager
+    def explaining_losses(self) -> Iterator[None]:
+        try:
+            yield
+        except _CONNECTION_ERRORS as error:
+            text = error.message
+            if self.count == 1 or not re.search(_CONNECTION_WORDS, text, re.IGNORECASE):
+                raise
+            self._broken = True
+            named = re.findall(r"(?:reported from|heartbeats\):)\s*/job:(\w+)\S*/task:(\d+)", text)
+            who = "another worker" if self.count > 2 else f"worker {1 - self.rank}"
+            raise OtherWorkerError(
+                f"Worker {self.rank} lost {' '.join(named[-1]) if named else who}, which has "
+                "crashed, frozen or been shut down. The cause is at the end of that worker's log. "
+                "Start all workers again: with a Checkpoint callback, training resumes."
+            ) from error
+
     def leave_with_the_program(self) -> None:
         atexit.register(self._leave)
 
     def _leave(self) -> None:
         """Tells a worker that waits for this one that it waits in vain."""
+        if self._broken:
+            return
         with contextlib.suppress(tf.errors.OpError):
             key = f"tfdist/{self._meetings + 1}"
             internals.post(f"{key}/{self.rank}", json.dumps(["the end of its program", None]))
@@ -124,10 +159,17 @@ class Workers:
 
     def _await(self, key: str, deadline: float) -> str | None:
         # Short waits, so that Ctrl-C is heard.
-        while (value := internals.fetch(key, _POLL_MILLISECONDS)) is None:
-            if time.monotonic() > deadline:
-                break
+        with _waiting():
+            while (value := internals.fetch(key, _POLL_MILLISECONDS)) is None:
+                if time.monotonic() > deadline:
+                    break
         return value
+
+
+def _waiting() -> contextlib.AbstractContextManager[None]:
+    if threading.current_thread() is not threading.main_thread():
+        return contextlib.nullcontext()
+    return pulse.doing(pulse.Activity.WAITING)
 
 
 def _instance_key(channel: int, kind: int, size: int) -> int:

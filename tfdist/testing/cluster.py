@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import os
 import sys
 import tempfile
@@ -14,8 +13,6 @@ from tfdist.extras import require
 from tfdist.launch.local import run_workers
 
 T = TypeVar("T")
-
-_LINES_SHOWN = 40
 
 
 def run_on_cluster(
@@ -30,16 +27,12 @@ def run_on_cluster(
     There, `tfdist.get_strategy()` gives the cluster's strategy. The function may be a closure.
 
     Raises:
-        RuntimeError: A worker failed. The message ends with what it printed last.
+        RuntimeError: A worker failed. The message has its last lines and its stack.
         TimeoutError: They were not done in `timeout` seconds.
     """
     cloudpickle = require("cloudpickle", "testing")
-    recent: dict[int, collections.deque[str]] = collections.defaultdict(
-        lambda: collections.deque(maxlen=_LINES_SHOWN)
-    )
 
     def show(worker: int, is_stderr: bool, line: str) -> None:
-        recent[worker].append(line)
         (sys.stderr if is_stderr else sys.stdout).write(f"[worker {worker}] {line}\n")
 
     with tempfile.TemporaryDirectory(prefix="tfdist-") as folder:
@@ -52,5 +45,5 @@ def run_on_cluster(
             timeout=timeout,
         )
         if failure:
-            raise RuntimeError("\n".join([f"On the cluster, {failure}:", *recent[failure.worker]]))
+            raise RuntimeError(f"On the cluster, {failure}")
         return [cloudpickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(workers)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -22,15 +21,11 @@ class AdjustsOptimizer(Protocol):
     def plan(self, batch_size: int, steps_per_epoch: int | None, first_epoch: int) -> Adjustment:
         """Called once by `fit`, after `set_model` and before `on_train_begin`."""
 
+    def describe(self) -> str:
+        """Its settings, which a resumed run must share."""
+
     def advance(self, steps: int) -> np.ndarray:
         """For each of the next `steps` steps, factors for the learning rate and the velocity."""
 
     def add_to_logs(self, logs: dict[str, Any]) -> None:
         """Adds the values in effect to an epoch's logs."""
-
-
-def find_adjuster(callbacks: Sequence[object]) -> AdjustsOptimizer | None:
-    found = [callback for callback in callbacks if isinstance(callback, AdjustsOptimizer)]
-    if len(found) > 1:
-        raise ValueError(f"callbacks holds {len(found)} Warmup callbacks. Pass one.")
-    return found[0] if found else None

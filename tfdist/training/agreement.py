@@ -14,6 +14,7 @@ from tfdist import internals
 from tfdist.optimizers import current_rate, unwrapped
 from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import Workers
+from tfdist.training.descriptions import describe
 
 _WEIGHTS = "the model's weights"
 _FIXES = {
@@ -51,39 +52,17 @@ def _same(name: str, first: Any, second: Any) -> bool:
 def model_facts(model: keras.Model, compiled: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for index, layer in enumerate(internals.all_layers(model)):
-        facts[f"the model's layer {index}"] = _describe(layer)
+        facts[f"the model's layer {index}"] = describe(layer)
     facts["the model's shapes"] = zlib.crc32(
         repr([(w.shape, w.trainable) for w in model.weights]).encode()
     )
     facts[_WEIGHTS] = [_checksum(weight) for weight in model.weights]
     if compiled:
-        facts["the loss"] = json.dumps(keras.tree.flatten(model.loss), default=_describe)
+        facts["the loss"] = json.dumps(keras.tree.flatten(model.loss), default=describe)
         if optimizer := unwrapped(model.optimizer):
-            facts["the optimizer"] = _describe(optimizer)
+            facts["the optimizer"] = describe(optimizer)
             facts["the learning rate"] = f"{current_rate(optimizer):.5g}"
     return facts
-
-
-def _describe(part: Any) -> str:
-    return f"{getattr(part, '__name__', type(part).__name__)}({_settings(part)})"
-
-
-def _settings(part: Any) -> str:
-    """Its plain public attributes. `get_config` is fuller, but a subclass may have none."""
-    plain = {
-        name: getattr(value, "__name__", value)
-        for name, value in getattr(part, "__dict__", {}).items()
-        if isinstance(value, int | float) or name in ("activation", "reduction")
-    }
-    skipped = (
-        "built",
-        "seed",
-        "stop_training",
-        "stop_evaluating",
-        "stop_predicting",
-        "supports_jit",
-    )
-    return ", ".join(f"{k}={v}" for k, v in plain.items() if k[0] != "_" and k not in skipped)
 
 
 def _checksum(variable: keras.Variable) -> float:

@@ -26,6 +26,7 @@ Division = Literal["free", "whole", "all or one", "every replica"]
 class Block:
     """Consecutive steps whose micro-batches have the same shapes."""
 
+    first_step: int  # In the epoch.
     steps: int
     capacity: int  # The most steps that a block of this feed and these shapes has.
     spans: list[tuple[int, int]]  # Where each micro-batch starts and stops, on all workers.

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfdist import internals
+from tfdist import internals, pulse
 from tfdist.arguments import optional_whole_number
 from tfdist.seeds import resolve_seed
 from tfdist.training import agreement, events
@@ -35,7 +35,7 @@ class Call:
     ) -> None:
         self.replicas, self.workers = engine.replicas, engine.replicas.workers
         self._engine, self._mode, self._cleanup = engine, mode, cleanup
-        self._micro_batch_size = micro_batch_size
+        self.model, self.micro_batch_size = engine.model, micro_batch_size
         self._feeds: dict[inputs.Names, Feed] = {}
         self.seed: int = self.workers.meet(f"tfdist.{_NAMES[mode]}", seed)[0]
 
@@ -53,15 +53,18 @@ class Call:
         if self.workers.count == 1:
             return
         facts = {name: repr(value) for name, value in arguments.items()}
-        facts["micro_batch_size"] = repr(self._micro_batch_size)
+        facts["micro_batch_size"] = repr(self.micro_batch_size)
         for names, feed in self._feeds.items():
             suffix = " for validation" if names is inputs.VALIDATION else ""
             facts.update({name + suffix: value for name, value in feed.facts().items()})
         facts.update(agreement.model_facts(self._engine.model, compiled=self._mode != "predict"))
         agreement.check_agreement(self.workers, _NAMES[self._mode], facts)
 
-    def runner(self, feed: Feed, mode: Mode, adjustment: Adjustment | None = None) -> Runner:
-        return Runner(self._engine, feed, mode, self._micro_batch_size, self.seed, adjustment)
+    def runner(
+        self, feed: Feed, mode: Mode, adjustment: Adjustment | None = None, limit: int | None = None
+    ) -> Runner:
+        limit = self.micro_batch_size or limit
+        return Runner(self._engine, feed, mode, limit, self.seed, adjustment)
 
     def callbacks(
         self, callbacks: Any, verbose: Any, epochs: int, feed: Feed
@@ -80,9 +83,11 @@ def begin(
     micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
     caller = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
     with internals.outside_strategy(), contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(pulse.doing(pulse.Activity.OWN_WORK))
         check_scope(model, mode, caller)
         engine = Engine.of(model)
         workers = engine.replicas.workers
+        cleanup.enter_context(workers.explaining_losses())
         if workers.count > 1 and model.run_eagerly:
             raise ValueError("run_eagerly=True does not work on a cluster. Debug in one process.")
         if not workers.is_chief and keras.config.is_interactive_logging_enabled():

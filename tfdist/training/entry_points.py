@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
@@ -11,11 +10,9 @@ import keras
 from tfdist import internals
 from tfdist.arguments import whole_number
 from tfdist.data.pipeline import Pipeline
-from tfdist.training.adjustment import find_adjuster
-from tfdist.training.agreement import follow_first_replica
 from tfdist.training.call import begin
 from tfdist.training.feeds import inputs
-from tfdist.training.runner import Runner
+from tfdist.training.run import Plan, Run, test
 
 Verbose = int | Literal["auto"]
 
@@ -84,48 +81,18 @@ def fit(
                 steps=validation_steps,
                 run_length=x.order.run_length if isinstance(x, Pipeline) else 1,
             )
-        callbacks = call.callbacks(callbacks, verbose, epochs, feed)
-        adjuster = find_adjuster(callbacks.callbacks)
-        callbacks.set_params({**callbacks.params, "validates": validation_feed is not None})
-        adjustment = (
-            adjuster.plan(feed.batch_size, feed.steps_per_epoch, initial_epoch)
-            if adjuster
-            else None
-        )
-        call.check_agreement(
-            epochs=(initial_epoch, epochs), validation_freq=validation_freq, Warmup=adjustment
-        )
-        trainer = call.runner(feed, "train", adjustment)
-        validator = call.runner(validation_feed, "test") if validation_feed else None
-
-        model.stop_training = False
-        callbacks.on_train_begin()
-        follow_first_replica(model, call.replicas)
-        first_epoch = call.workers.meet("the first epoch", internals.restored_epoch(model))[0]
-        last_logs = None
-        for epoch in range(first_epoch or initial_epoch, epochs):
-            callbacks.on_epoch_begin(epoch)
-            logs = trainer.run_epoch(epoch, callbacks, adjuster)
-            if logs is None:
-                warnings.warn(
-                    f"Training stopped before epoch {epoch + 1}, because x is used up. "
-                    "Pass data that can be read again, such as a tf.data.Dataset or a PyDataset.",
-                    stacklevel=2,
-                )
-                break
-            if validator and epoch + 1 in validation_freq:
-                results = _test(model, validator, callbacks, epoch)
-                logs.update({f"val_{name}": value for name, value in results.items()})
-            if adjuster:
-                adjuster.add_to_logs(logs)
-            callbacks.on_epoch_end(epoch, logs)
-            last_logs = logs
-            if trainer.agree().stop:
-                break
-        if model.optimizer is not None and last_logs is not None:
-            model.optimizer.finalize_variable_values(model.trainable_weights)
-        callbacks.on_train_end(last_logs)
-        follow_first_replica(model, call.replicas)
+        arguments = {
+            "seed": internals.global_seed() if seed is None else seed,
+            "the seed of the data": x.given_seed if isinstance(x, Pipeline) else None,
+            "initial_epoch": initial_epoch,
+            "steps_per_epoch": steps_per_epoch,
+            "class_weight": class_weight
+            and sorted((int(k), float(v)) for k, v in class_weight.items()),
+        }
+        plan = Plan(range(initial_epoch, epochs), validation_freq, arguments)
+        Run(
+            call, feed, validation_feed, call.callbacks(callbacks, verbose, epochs, feed), plan
+        ).train()
     return model.history
 
 
@@ -147,7 +114,7 @@ def evaluate(
     with begin(model, "test", micro_batch_size, seed) as call:
         feed = call.feed((x, y, sample_weight), inputs.Names(), batch_size=batch_size, steps=steps)
         call.check_agreement()
-        logs = _test(
+        logs = test(
             model, call.runner(feed, "test"), call.callbacks(callbacks, verbose, 1, feed), 0
         )
     return logs if return_dict else internals.results_in_order(model, logs)
@@ -175,18 +142,3 @@ def predict(
         runner.run_epoch(0, callbacks)
         callbacks.on_predict_end()
         return runner.predictions.result(feed.left_out)
-
-
-def _test(
-    model: keras.Model, runner: Runner, callbacks: keras.callbacks.CallbackList, epoch: int
-) -> dict[str, Any]:
-    model.stop_evaluating = False
-    callbacks.on_test_begin()
-    logs = runner.run_epoch(epoch, callbacks)
-    if logs is None:
-        raise ValueError(
-            f"validation_data is used up in epoch {epoch + 1}, since a generator runs only once. "
-            "Pass data that can be read again, such as a tf.data.Dataset or a PyDataset."
-        )
-    callbacks.on_test_end(logs)
-    return logs

@@ -56,6 +56,13 @@ def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:
     return list(flat)
 
 
+def only_one(callbacks: keras.callbacks.CallbackList, kind: Any, name: str) -> Any:
+    found = [callback for callback in callbacks.callbacks if isinstance(callback, kind)]
+    if len(found) > 1:
+        raise ValueError(f"callbacks holds {len(found)} {name} callbacks. Pass one.")
+    return found[0] if found else None
+
+
 def needs_every_step(callback: keras.callbacks.Callback, mode: Mode) -> bool:
     hooks = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
     if mode == "train":

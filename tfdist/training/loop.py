@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfdist import internals
+from tfdist import internals, pulse
 from tfdist.data.examples import present
 from tfdist.log import log
 from tfdist.seeds import mix
@@ -44,6 +44,7 @@ class Loop:
         self._replicas = replicas
         self._eager = eager
         self._traces: dict[Any, Any] = {}
+        self._have_run: set[Any] = set()
         self._said_irregular = False
 
     def bind(self, block: Block, seed: int, position: int, long_epochs: bool) -> RunSteps:
@@ -62,6 +63,7 @@ class Loop:
         with tf.device(_HOST):
             constant = [tf.constant(words.astype(np.int64)), tf.constant(block.spans), *data]
         function = self._function(block, data, variant)
+        kind = variant, block.spans[-1] if variant.xla else None
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
             padded = np.ones((length, 2), np.float32)
@@ -69,8 +71,11 @@ class Loop:
                 padded[first:last] = factors
             with tf.device(_HOST):
                 varying = [tf.constant(first), tf.constant(last), tf.constant(padded)]
-            with tf.device(self._replicas.devices[0] if variant.fused else None):
+            activity = pulse.Activity.STEPS if kind in self._have_run else pulse.Activity.OWN_WORK
+            device = self._replicas.devices[0] if variant.fused else None
+            with tf.device(device), pulse.doing(activity):
                 outputs: Tensors = function(*varying, *constant)
+            self._have_run.add(kind)
             return outputs
 
         return run

@@ -35,7 +35,7 @@ class OwnStepProgram:
     """
 
     division: Division = "every replica"
-    xla = fusable = False
+    xla = fusable = takes_any_micro_batches = False
     label_ranges = ()
 
     def __init__(

@@ -59,6 +59,7 @@ class Program:
             reason = str(error)
             trial = self._trace(sample, divided=False)
         self.division: Division = "all or one" if self._survey.synchronized else "free"
+        self.takes_any_micro_batches = not (reason or self._survey.synchronized)
         if reason or not divided:
             self.division = "whole"
         if reason:

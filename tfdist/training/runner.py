@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -17,9 +18,11 @@ from tfdist.training.engine import Engine
 from tfdist.training.events import needs_every_step, shows_progress
 from tfdist.training.feeds.base import Cut, Feed
 from tfdist.training.labels import check_labels
+from tfdist.training.memory import explaining_lack_of_memory
 from tfdist.training.own_optimizers import optimizers_of
 from tfdist.training.own_step import has_own_step
 from tfdist.training.predictions import Predictions
+from tfdist.training.progress import Pauses, Progress
 from tfdist.training.running_metrics import RunningMetrics, as_python
 from tfdist.training.survey import Mode
 
@@ -36,6 +39,7 @@ class Pace(NamedTuple):
     stop: bool
     steps: int  # In the next call. That changes no result, so it may rest on a timing.
     live_logs: bool
+    wishes: Sequence[float]  # The sums of those of `Pauses`.
 
 
 class Runner:
@@ -64,57 +68,75 @@ class Runner:
             mode, feed.element_spec, sample, limited, adjustment or Adjustment()
         )
         self._cut = Cut(self._loop.program.division, micro_batch_size, replicas.count)
+        self.micro_batch_size = micro_batch_size or feed.share_size()
+        self.cuts_freely = self._loop.program.takes_any_micro_batches
         self._known_metrics = None if mode == "predict" else engine.metrics()
         self._steps_per_call = 1
         alone = replicas.workers.count == 1
         self._seconds_per_call = _SECONDS_PER_CALL if alone else _SECONDS_PER_CALL_ON_A_CLUSTER
         self.predictions = Predictions(self._loop.program.structured, replicas)
 
+    def reset_metrics(self) -> None:
+        if self.metrics:
+            self.metrics.reset()
+
     def run_epoch(
         self,
         epoch: int,
         callbacks: keras.callbacks.CallbackList,
         adjuster: AdjustsOptimizer | None = None,
+        progress: Progress | None = None,
+        pauses: Pauses | None = None,
     ) -> dict[str, Any] | None:
-        """Returns the epoch's logs, or None if the data had no batch left."""
-        mode = self._mode
+        """Returns the epoch's logs, or None if the data had no batch left.
+
+        It starts at `progress`, and keeps that up to date.
+        """
+        mode, progress = self._mode, progress or Progress(epoch)
         every_step = any(needs_every_step(each, mode) for each in callbacks.callbacks)
-        progress = any(map(shows_progress, callbacks.callbacks))
+        shown = any(map(shows_progress, callbacks.callbacks))
         begin = getattr(callbacks, f"on_{mode}_batch_begin")
         end = getattr(callbacks, f"on_{mode}_batch_end")
         long_epochs = not every_step and (self._feed.steps_per_epoch or 0) >= _LONG_EPOCH
-        if self._metrics:
-            self._metrics.reset()
 
-        done = 0
         outputs: list[tf.Tensor] = []
         ranges = self._loop.program.label_ranges
-        checked = (check_labels(ranges, block) for block in self._feed.blocks(epoch, self._cut))
+        unchecked = self._feed.blocks(epoch, progress.step, self._cut)
+        checked = (check_labels(ranges, block) for block in unchecked)
         with contextlib.closing(read_ahead(checked)) as blocks:
             for block in blocks:
-                run = self._loop.bind(block, self._seed, (epoch << 32) + done, long_epochs)
+                run = self._loop.bind(
+                    block, self._seed, (epoch << 32) + block.first_step, long_epochs
+                )
                 first = 0
                 while first < block.steps:
-                    pace = self.agree(every_step, progress)
-                    if pace.stop and done:
+                    pace = self.agree(every_step, shown, pauses.wishes() if pauses else ())
+                    if pace.stop and progress.step:
                         return self._logs(outputs)
-                    last = min(first + pace.steps, block.steps)
-                    begin(done)
+                    progress.step = block.first_step + first
+                    most = pauses.pause(pace.wishes) if pauses else None
+                    last = min(first + pace.steps, first + (most or block.steps), block.steps)
+                    begin(progress.step)
                     self._engine.variables.refresh_borrowed()
                     started = time.perf_counter()
-                    outputs = run(first, last, adjuster.advance(last - first) if adjuster else None)
+                    with explaining_lack_of_memory(block, self._cut, self._feed.largest_group):
+                        factors = adjuster.advance(last - first) if adjuster else None
+                        outputs = run(first, last, factors)
                     seconds_per_step = (time.perf_counter() - started) / (last - first)
                     self._steps_per_call = max(int(self._seconds_per_call / seconds_per_step), 1)
-                    done += last - first
+                    progress.step += last - first
+                    progress.total_steps += last - first
                     if mode == "predict":
                         logs = {"outputs": self.predictions.add(outputs, block, first, last)}
                     else:
                         logs = self._logs(outputs) if pace.live_logs else {}
-                    end(done - 1, logs)
+                    end(progress.step - 1, logs)
                     first = last
-        return self._logs(outputs) if done else None
+        return self._logs(outputs) if progress.step else None
 
-    def agree(self, every_step: bool = False, progress: bool = False) -> Pace:
+    def agree(
+        self, every_step: bool = False, shown: bool = False, more: Sequence[float] = ()
+    ) -> Pace:
         """A wish of any worker's callbacks holds for all, and so does the chief's learning rate."""
         model, workers = self._engine.model, self._engine.replicas.workers
         rate = None
@@ -122,26 +144,24 @@ class Runner:
             rate = internals.learning_rate_source(model.optimizer)
         own_rate = float(rate.numpy()) if isinstance(rate, keras.Variable) else 0.0
         flag = _STOP_FLAGS[self._mode]
-        wishes = [bool(getattr(model, flag)), every_step, progress]
+        wishes = [bool(getattr(model, flag)), every_step, shown]
         chiefs = [self._steps_per_call, own_rate] if workers.is_chief else [0, 0]
-        stop, any_every_step, any_progress, steps, chiefs_rate = workers.sum([*wishes, *chiefs])
+        stop, every_step, shown, steps, chiefs_rate, *more = workers.sum([*wishes, *chiefs, *more])
         if isinstance(rate, keras.Variable) and chiefs_rate != own_rate:
             rate.assign(chiefs_rate)
         if stop:
             setattr(model, flag, True)
-        return Pace(
-            bool(stop), 1 if any_every_step else int(steps), bool(any_every_step or any_progress)
-        )
+        return Pace(bool(stop), 1 if every_step else int(steps), bool(every_step or shown), more)
 
     @property
-    def _metrics(self) -> RunningMetrics | None:
+    def metrics(self) -> RunningMetrics | None:
         if self._own_step and self._engine.model.run_eagerly:
             return self._engine.metrics()  # Such a step makes its metrics as it runs.
         return self._known_metrics
 
     def _logs(self, outputs: list[tf.Tensor]) -> dict[str, Any]:
-        logs = self._metrics.logs() if self._metrics else {}
-        if not self._own_step:
+        logs = self.metrics.logs() if self.metrics else {}
+        if not self._own_step or not outputs:
             return logs
         # As in Keras, what a custom step returns stands, unless it is just the model's metrics.
         returned: dict[str, Any] = as_python(

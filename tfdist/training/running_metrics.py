@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist import internals
 from tfdist.training.variables import ReplicaScope, ReplicaVariables
 
 
@@ -29,6 +30,31 @@ class RunningMetrics:
 
     def logs(self) -> dict[str, Any]:
         return {name: as_python(value) for name, value in self._read().items()}
+
+    def place_of_loss(self) -> list[int]:
+        """Which of a replica's `values` make up the loss."""
+        tracker = internals.loss_tracker(self._model)
+        own = set(map(id, tracker.variables if tracker else ()))
+        return [index for index, variable in enumerate(self._state) if id(variable) in own]
+
+    def values(self) -> list[list[np.ndarray]]:
+        """Each replica's state, from all workers."""
+        workers, width = self._variables.replicas.workers, len(self._state)
+        copies = zip(*map(self._variables.copies, self._state), strict=True)
+        own = [np.asarray(copy.numpy()) for each in copies for copy in each]
+        flat = [a for rank in range(workers.count) for a in workers.broadcast(own, rank)]
+        return [
+            list(map(np.asarray, flat[at : at + width])) for at in range(0, len(flat), width or 1)
+        ]
+
+    def assign(self, values: list[list[np.ndarray]]) -> None:
+        """Takes `values()` of any number of replicas. From as many, it changes no bit."""
+        replicas = self._variables.replicas
+        first = replicas.workers.rank * len(replicas.devices)
+        for variable, *parts in zip(self._state, *values, strict=True):
+            for replica, copy in enumerate(self._variables.copies(variable), first):
+                own = parts[replica :: replicas.count]
+                copy.assign(np.sum([np.zeros_like(parts[0]), *own], axis=0, dtype=parts[0].dtype))
 
     def _clear_others(self) -> None:
         first_other = 1 if self._variables.replicas.workers.is_chief else 0

@@ -6,20 +6,18 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import BinaryIO
 
+from tfdist.cache_folder import FOLDER_VARIABLE, cache_folder
 from tfdist.data.bad_files import MisuseError
 from tfdist.data.files import storage
-
-FOLDER_VARIABLE = "TFDIST_CACHE_DIR"
 
 
 def derived_file(path: str, kind: str, write: Callable[[BinaryIO], object]) -> str:
     """Returns the path of what `write` makes of the file at `path`, as that is now."""
     size, time = storage.size_and_time(path)
     identity = path if storage.is_remote(path) else os.path.realpath(path)
-    root = Path(os.environ.get(FOLDER_VARIABLE) or "~/.cache/tfdist").expanduser()
+    root = cache_folder()
     folder = root / hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]
     target = folder / f"{size}-{time}.{kind}"
     if target.exists():

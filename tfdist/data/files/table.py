@@ -109,7 +109,7 @@ class Table:
                 if (named or width >= max(usual - (cells[:1] == [""]), 1)) and cells[:1] != [
                     "sep="
                 ]:
-                    score = named, -line if named else 0, width
+                    score = named, not _all_numbers(cells), -line if named else 0, width
                     best = max(best, (score, delimiter, line, cells), key=lambda each: each[0])
                     if named == len(set(map(_key, wanted))):
                         break
@@ -119,9 +119,7 @@ class Table:
                 f"{self.path} has no column {missing[0]!r}. Its header names "
                 f"{', '.join(map(repr, header[:20])) or 'none'}."
             )
-        if all(
-            cell.lstrip("+-").replace(".", "").replace(",", "")[:1].isdigit() for cell in header
-        ):
+        if _all_numbers(header):
             raise ValueError(f"{self.path} has no header. Add a first line that names the columns.")
         return delimiter, line, header
 
@@ -156,3 +154,7 @@ class Table:
 
 def _key(name: str) -> str:
     return " ".join(normalized(name).casefold().split())
+
+
+def _all_numbers(cells: list[str]) -> bool:
+    return all(cell.lstrip("+-.,")[:1].isdigit() for cell in cells)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tfdist.data.examples import present
 from tfdist.data.order import pack, share_out
 from tfdist.data.permutation import Indices
 from tfdist.training.blocks import Block, Division
@@ -35,6 +36,10 @@ class Cut:
         return whole * self.replicas if self.division == "every replica" else whole
 
 
+def describe_specs(element_spec: Any) -> str:
+    return ", ".join(f"{s.dtype.name} {s.shape.as_list()[1:]}" for s in present(element_spec))
+
+
 class Feed(Protocol):
     element_spec: Any
     batch_size: int
@@ -46,7 +51,20 @@ class Feed(Protocol):
     def sample(self) -> list[np.ndarray]:
         """The first batch. Reading it loses nothing."""
 
-    def blocks(self, epoch: int, cut: Cut) -> Iterator[Block]: ...
+    def share_size(self) -> int:
+        """The micro-batch size by default."""
+
+    def blocks(self, epoch: int, start: int, cut: Cut) -> Iterator[Block]:
+        """The steps of `epoch`, from `start` on."""
+
+    def place(self, epoch: int, step: int) -> dict[str, Any]:
+        """Where in the data that step is, as plain values."""
+
+    def resume(self, epoch: int, step: int, place: dict[str, Any]) -> None:
+        """Makes that step start at a `place` from another process, of any batch size."""
+
+    def identity(self) -> dict[str, Any]:
+        """What tells this data from other data, whatever the batch size."""
 
     def facts(self) -> dict[str, Any]:
         """What the workers of a cluster must agree on."""

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.data.builders.arrays import as_arrays
 from tfdist.data.examples import present
+from tfdist.data.source import checksum_of
 
 
 class Batches:
@@ -58,6 +59,17 @@ class Batches:
             done += more
         if not self._carry_on and self._adapter:
             self.close()
+
+    def first_rows_checksum(self) -> int | None:
+        """Only for validation data that starts alike on each pass; training data is shuffled."""
+        if self._carry_on or not self._adapter:
+            return None
+        with contextlib.closing(self._one_pass()) as again:
+            checksums = {
+                checksum_of(array[:1] for array in present(batch))
+                for batch in (self.first[0], next(again, None))
+            }
+        return checksums.pop() if len(checksums) == 1 else None
 
     def close(self) -> None:
         self._pass.close()

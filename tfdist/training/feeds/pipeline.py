@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,8 +18,10 @@ from tfdist.data.pipeline import Pipeline
 from tfdist.data.reader import Failures, Reader, UnreadableRowsError
 from tfdist.data.source import checksum_of
 from tfdist.strategies.replicas import Replicas
+from tfdist.strategies.workers import OtherWorkerError
 from tfdist.training.blocks import INPUT_CHANNEL, Block, place, steps_per_block, to_transit
-from tfdist.training.feeds.base import Cut
+from tfdist.training.feeds.base import Cut, describe_specs
+from tfdist.training.feeds.course import Course, Cursor
 from tfdist.training.feeds.resident import ResidentArray
 
 T = TypeVar("T")
@@ -37,18 +40,19 @@ class PipelineFeed:
         read_often: bool,
     ) -> None:
         """With `carry_on`, an epoch of `steps` steps starts where the one before it ended."""
-        self._pipeline, self._replicas, self._carry_on = pipeline, replicas, carry_on
+        self._pipeline, self._replicas = pipeline, replicas
         self._source = source = pipeline.source
         self._reader = Reader(source)
-        self._pass_length = pipeline.steps_per_epoch
         self.element_spec = self._reader.element_spec
         self.batch_size = pipeline.batch_size
         self.largest_group = pipeline.order.largest_group
         self.class_names = pipeline.class_names
         self.left_out: Collection[int] = set()
-        length = steps or self._pass_length
-        self._length = length if carry_on else min(length, self._pass_length)
-        self.steps_per_epoch: int | None = self._length
+        length = steps or pipeline.steps_per_epoch
+        length = length if carry_on else min(length, pipeline.steps_per_epoch)
+        self.steps_per_epoch: int | None = length
+        self._carry_on = carry_on
+        self._course = Course(pipeline, length if steps else None)
         self._resident = (
             read_often
             and source.in_memory
@@ -61,54 +65,62 @@ class PipelineFeed:
         order = self._pipeline.order
         for step in range(order.steps_per_epoch(shuffled=False)):
             steps = next(order.steps(None, 0, step, step + 1))
-            for arrays in self._readable(steps, lambda s: self._reader.read(s.rows, s.draws)):
+            for arrays in self._readable(steps, 0, lambda s, _: self._reader.read(s.rows, s.draws)):
                 return [array[0] for array in arrays]
         raise ValueError("Every group holds a bad file, so there is nothing to read.")
 
-    def blocks(self, epoch: int, cut: Cut) -> Iterator[Block]:
-        order = self._pipeline.order
-        capacity = steps_per_block(self._replicas, self.batch_size * self._source.row_bytes)
-        share = order.share_size(self._replicas.count)
+    def share_size(self) -> int:
+        return self._pipeline.order.share_size(self._replicas.count)
 
-        def read(steps: Steps) -> Block:
-            spans = cut.spans(steps.edges, share)
+    def blocks(self, epoch: int, start: int, cut: Cut) -> Iterator[Block]:
+        regular = self._pipeline.order.regular
+        capacity = steps_per_block(self._replicas, self.batch_size * self._source.row_bytes)
+
+        def read(steps: Steps, first: int) -> Block:
+            spans = cut.spans(steps.edges, self.share_size())
             data = place(self._replicas, spans, self._parts(steps, spans))
             spec = self.element_spec
-            return Block(len(steps), capacity, spans, data, spec, order.regular, steps.rows)
+            return Block(first, len(steps), capacity, spans, data, spec, regular, steps.rows)
 
-        for steps in self._steps(epoch):
+        for steps in self._course.steps(epoch if self._carry_on else 0, start):
             for first in range(0, len(steps), capacity):
-                yield from self._readable(steps[first : first + capacity], read)
+                yield from self._readable(steps[first : first + capacity], start + first, read)
+            start += len(steps)
 
-    def facts(self) -> dict[str, Any]:
+    def place(self, epoch: int, step: int) -> dict[str, Any]:
+        cursor = dataclasses.asdict(self._course.cursor(epoch, step))
+        return {"seed": self._course.pipeline.seed, "batch_size": self.batch_size, "cursor": cursor}
+
+    def resume(self, epoch: int, step: int, place: dict[str, Any]) -> None:
+        cursor = Cursor(**place["cursor"]).for_batch_size(place["batch_size"], self.batch_size)
+        pipeline = self._pipeline.replace(given_seed=place["seed"])
+        self._course = Course(pipeline, self._course.length, epoch, step, cursor)
+
+    def identity(self) -> dict[str, Any]:
         pipeline = self._pipeline
         return {
-            "batch_size": self.batch_size,
+            "the kind of the data": "arrays or a Pipeline",
             "the number of rows in the data": pipeline.num_rows,
-            "the shape of the data": repr(self.element_spec),
+            "the shape of the data": describe_specs(self.element_spec),
             "the content of the data": f"checksum {self._source.checksum():08x}",
             "the groups of the data": pipeline.order.describe(),
             "the sampling of the data": f"checksum {checksum_of([pipeline.balanced_classes]):08x}",
-            "the number of steps": self._length,
+            "the shuffling of the data": pipeline.shuffle,
+            "the augmentation of the data": self._source.is_random,
         }
+
+    def facts(self) -> dict[str, Any]:
+        length = self.steps_per_epoch
+        return {"batch_size": self.batch_size, **self.identity(), "the number of steps": length}
 
     def close(self) -> None:
         vars(self).pop("_tables", None)
 
-    def _steps(self, epoch: int) -> Iterator[Steps]:
-        position = epoch * self._length if self._carry_on else 0
-        end = position + self._length
-        while position < end:
-            data_epoch, start = divmod(position, self._pass_length)
-            stop = min(start + end - position, self._pass_length)
-            yield from self._pipeline.steps(data_epoch, start, stop)
-            position += stop - start
-
-    def _readable(self, steps: Steps, read: Callable[[Steps], T]) -> Iterator[T]:
+    def _readable(self, steps: Steps, first: int, read: Callable[[Steps, int], T]) -> Iterator[T]:
         """Reads `steps`, less the groups that any worker finds a bad file in."""
         failures: Failures = {}
         try:
-            result = read(steps)
+            result = read(steps, first)
         except UnreadableRowsError as error:
             failures = error.failures
         except Exception as error:
@@ -123,7 +135,8 @@ class PipelineFeed:
         self.left_out = {*self.left_out, *np.setdiff1d(steps.rows, kept).tolist()}
         for part in parts:
             if part.rows.size:
-                yield from self._readable(part, read)
+                yield from self._readable(part, first, read)
+            first += len(part)
 
     def _exchange(self, failures: Failures, crash: str = "") -> Failures:
         """Returns the failures of all workers. Raises if another has crashed."""
@@ -141,7 +154,7 @@ class PipelineFeed:
             crashes += [f"Worker {rank} could not read the data: {their_crash}"] * bool(their_crash)
             everyones.update({row: BadFileError(path, reason) for row, path, reason in theirs})
         if crashes and not crash:
-            raise RuntimeError(crashes[0])
+            raise OtherWorkerError(crashes[0])
         return everyones | failures
 
     def _parts(

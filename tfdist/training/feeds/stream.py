@@ -15,7 +15,9 @@ import tensorflow as tf
 
 from tfdist import internals
 from tfdist.data.examples import present, restructure
+from tfdist.log import log
 from tfdist.strategies.replicas import Replicas
+from tfdist.strategies.workers import OtherWorkerError
 from tfdist.training.blocks import INPUT_CHANNEL, MAX_STEPS, Block, place, steps_per_block
 from tfdist.training.feeds.base import Cut
 from tfdist.training.feeds.batches import Batches
@@ -46,6 +48,7 @@ class StreamFeed:
         self.steps_per_epoch = batches.steps_per_epoch
         self.element_spec = tf.nest.map_structure(_spec, batches.first[0])
         self._batch_sizes: set[int] = set()
+        self._resumed: dict[int, tuple[int, int]] = {}  # For one epoch: the rows and steps done.
         first = [self._checked(batch) for batch in batches.first]
         self._facts = {
             "batch_size": len(first[0][0])
@@ -71,8 +74,32 @@ class StreamFeed:
     def close(self) -> None:
         self._batches.close()
 
-    def blocks(self, epoch: int, cut: Cut) -> Iterator[Block]:
-        for stack in self._stacks() if self._workers.count == 1 else self._chiefs_stacks():
+    def share_size(self) -> int:
+        return -(-self.batch_size // self._replicas.count)
+
+    def place(self, epoch: int, step: int) -> dict[str, Any]:
+        skipped, steps = self._resumed.get(epoch, (0, 0))
+        return {"batch_size": self.batch_size, "rows": skipped + (step - steps) * self.batch_size}
+
+    def resume(self, epoch: int, step: int, place: dict[str, Any]) -> None:
+        self._resumed = {epoch: (place["rows"], step)}
+        log.warning(
+            "%s is not a Pipeline, so it resumes exactly only if every epoch has the same batches.",
+            self._batches.name,
+        )
+
+    def identity(self) -> dict[str, Any]:
+        facts = {
+            "the kind of the data": "ready-made batches",
+            "the structure of the data": self._facts["the structure of the data"],
+        }
+        if self._workers.is_chief and (checksum := self._batches.first_rows_checksum()):
+            facts["the content of the data"] = f"checksum {checksum:08x}"
+        return facts
+
+    def blocks(self, epoch: int, start: int, cut: Cut) -> Iterator[Block]:
+        skip = self._resumed.get(epoch, (0, 0))[0]
+        for stack in self._stacks(skip) if self._workers.count == 1 else self._chiefs_stacks(skip):
             steps, rows = stack[0].shape[:2]
             self._widen(_shapes(stack, 1))
             regular = len(self._batch_sizes) <= _MAX_BATCH_SIZES and all(
@@ -82,13 +109,14 @@ class StreamFeed:
             spans = cut.spans(np.arange(rows + 1), share)
             data = place(self._replicas, spans, functools.partial(_rows, stack))
             capacity = self._capacity([array[0] for array in stack])
-            yield Block(steps, capacity, spans, data, self.element_spec, regular)
+            yield Block(start, steps, capacity, spans, data, self.element_spec, regular)
+            start += steps
 
-    def _stacks(self) -> Iterator[Arrays]:
+    def _stacks(self, skip: int) -> Iterator[Arrays]:
         """Runs of batches of one shape, as [step, row, ...]."""
         pending: list[Arrays] = []
         limit = 1  # Doubles, so that the devices have work while the first blocks are read.
-        for batch in map(self._checked, self._batches.epoch()):
+        for batch in _after(skip, map(self._checked, self._batches.epoch())):
             if pending and _shapes(batch) != _shapes(pending[0]):
                 yield _stacked(pending)
                 pending = []
@@ -99,8 +127,8 @@ class StreamFeed:
         if pending:
             yield _stacked(pending)
 
-    def _chiefs_stacks(self) -> Iterator[Arrays]:
-        stacks = self._stacks() if self._workers.is_chief else iter(())
+    def _chiefs_stacks(self, skip: int) -> Iterator[Arrays]:
+        stacks = self._stacks(skip) if self._workers.is_chief else iter(())
         while True:
             try:
                 stack, failure = next(stacks, []), b""
@@ -113,7 +141,7 @@ class StreamFeed:
                 [np.array(failure, object), *stack], channel=INPUT_CHANNEL
             )
             if failure:
-                raise RuntimeError(
+                raise OtherWorkerError(
                     f"The chief could not read {self._batches.name}: {failure.decode()}"
                 )
             if not stack:
@@ -143,6 +171,13 @@ class StreamFeed:
 
     def _capacity(self, batch: Arrays) -> int:
         return steps_per_block(self._replicas, sum(array.nbytes for array in batch))
+
+
+def _after(rows: int, batches: Iterator[Arrays]) -> Iterator[Arrays]:
+    for batch in batches:
+        if rows < len(batch[0]):
+            yield [array[rows:] for array in batch]
+        rows = max(rows - len(batch[0]), 0)
 
 
 def _shapes(arrays: Arrays, from_axis: int = 0) -> list[tuple[int, ...]]:

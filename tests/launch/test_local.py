@@ -29,19 +29,9 @@ while len(os.listdir(sys.argv[1])) < 4:
 )
 
 
-def launch(script, *arguments, workers=2):
-    return python(
-        "-m",
-        "tfdist",
-        "launch",
-        "--workers",
-        workers,
-        "--",
-        sys.executable,
-        "-c",
-        script,
-        *arguments,
-    )
+def launch(script, *arguments, workers=2, flags=()):
+    command = sys.executable, "-c", script, *arguments
+    return python("-m", "tfdist", "launch", "--workers", workers, *flags, "--", *command)
 
 
 def running(folder):

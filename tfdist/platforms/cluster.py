@@ -25,6 +25,10 @@ class Cluster:
         """This process's place, with the chief at 0."""
         return self.task_id + (self.task_type == "worker" and "chief" in self.jobs)
 
+    def __str__(self) -> str:
+        addresses = ", ".join(address for job in self.jobs.values() for address in job)
+        return f"this is worker {self.rank} of {self.size} ({addresses})"
+
 
 def find_cluster() -> Cluster | None:
     """Reads `TF_CONFIG`. Returns None where it describes no cluster, or one of a single process."""

@@ -1,0 +1,73 @@
+"""What makes a run this run, so that its checkpoint resumes no other."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from typing import Any
+
+import keras
+
+from tfdist import internals
+from tfdist.optimizers import unwrapped
+from tfdist.training.descriptions import kind_of, settings_of
+from tfdist.training.own_optimizers import optimizers_of
+from tfdist.training.run import Run
+
+Identity = dict[str, str]
+
+_MOST_NAMED = 4
+
+
+def identity_of(run: Run) -> Identity:
+    """The batch size, the devices and the number of epochs are not part of it."""
+    facts: dict[str, Any] = {**run.plan.arguments, **run.feed.identity()}
+    facts["validation_data"] = "given" if run.validation_feed else "none"
+    if run.validation_feed:
+        facts |= {f"{k} for validation": v for k, v in run.validation_feed.identity().items()}
+    facts["Warmup"] = run.adjuster and run.adjuster.describe()
+    return {name: str(value) for name, value in facts.items()} | model_identity(run.model)
+
+
+def model_identity(model: keras.Model) -> Identity:
+    facts: dict[str, Any] = {}
+    parts = {"layer": internals.all_layers(model), "loss": keras.tree.flatten(model.loss)}
+    parts["metric"] = internals.compiled_metrics(model)
+    for name, each in parts.items():
+        facts[f"the model's {name} count"] = len(each)
+        for index, part in enumerate(each):
+            facts[f"{name} {index}"] = kind_of(part)
+            facts |= {f"{k} of {name} {index}": v for k, v in settings_of(part).items()}
+    for index, weight in enumerate(model.weights):
+        facts[f"weight {index}"] = f"{'' if weight.trainable else 'frozen '}{list(weight.shape)}"
+    facts["the number of weights"] = len(model.weights)
+    facts["loss_weights"] = internals.loss_weights(model)
+
+    for name, wrapped in optimizers_of(model).items():
+        optimizer, suffix = unwrapped(wrapped), "" if name == "optimizer" else f" of {name}"
+        facts[f"the {name}"] = kind_of(optimizer)
+        facts[f"loss scaling{suffix}"] = wrapped is not optimizer
+        facts[f"learning_rate{suffix}"] = _rate(internals.learning_rate_source(optimizer))
+        facts |= {key + suffix: value for key, value in settings_of(optimizer).items()}
+    return {name: str(value) for name, value in facts.items()}
+
+
+def _rate(source: Any) -> str:
+    if isinstance(source, keras.Variable):
+        return f"{float(source.numpy()):.6g}"
+    return f"{kind_of(source)}{settings_of(source)}"
+
+
+def differences(stored: Identity, current: Identity) -> str:
+    """A fact that only one side has comes from another version of Keras or tfdist, and is left."""
+    found = [
+        f"{name} was {stored[name]} and is now {value}"
+        for name, value in current.items()
+        if stored.get(name, value) != value
+    ]
+    more = len(found) - _MOST_NAMED
+    return "; ".join(found[:_MOST_NAMED]) + (f"; and {more} more" if more > 0 else "")
+
+
+def short_name(identity: Identity) -> str:
+    return f"{zlib.crc32(json.dumps(identity, sort_keys=True).encode()):08x}"

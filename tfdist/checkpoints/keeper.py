@@ -1,0 +1,127 @@
+"""Decides when a run is saved, at the same step on every worker."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from tfdist.checkpoints import signals
+from tfdist.checkpoints.finding import find, from_chief
+from tfdist.checkpoints.identity import identity_of, model_identity
+from tfdist.checkpoints.phases import Phases
+from tfdist.checkpoints.run_state import History, RunState, State
+from tfdist.checkpoints.series import Series
+from tfdist.checkpoints.writer import Writer
+from tfdist.log import log
+from tfdist.training.run import Run
+
+# By default, saving takes about one part in a hundred of the time, within these bounds.
+_PARTS = 100
+_LEAST_SECONDS, _MOST_SECONDS = 10, 600
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    directory: str
+    every_steps: int | None
+    every_seconds: float | Literal["auto"] | None
+    if_different: str
+
+
+class Keeper:
+    def __init__(self, run: Run, options: Options, history: History) -> None:
+        self._run, self._options, self._workers = run, options, run.call.workers
+        self._phases = Phases.of(run.model, options.directory)
+        self._identity = self._phases.as_at_start(identity_of(run))
+        self._series = Series(options.directory, self._phases.name)
+        self._stored = from_chief(self._workers, self._find)
+        self._state = RunState(run, self._identity, history)
+        self._writer = Writer(self._series, self._state.is_finite)
+        self._signals = signals.Signals()
+        if self._stored:
+            self._state.move_to(self._stored)
+            self._announce()
+        self._saved_place, self._saved_time = self._place(), time.monotonic()
+        self._pause_seconds = 0.0
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Keeper]:
+        try:
+            with self._signals.held(), contextlib.closing(self._writer):
+                yield self
+        except BaseException:
+            self._phases.interrupt(self._identity, model_identity(self._run.model))
+            raise
+
+    def restore(self) -> None:
+        if self._stored:
+            self._state.restore(self._stored)
+
+    def wishes(self) -> Sequence[float]:
+        seconds = self._options.every_seconds
+        if seconds == "auto":
+            cost = self._pause_seconds + self._writer.cpu_seconds
+            seconds = min(max(_PARTS * cost, _LEAST_SECONDS), _MOST_SECONDS)
+        due = seconds is not None and time.monotonic() - self._saved_time >= seconds
+        due = due and self._workers.is_chief and not self._writer.busy
+        return [due, *(self._signals.received == number for number in signals.NUMBERS)]
+
+    def pause(self, everyones_wishes: Sequence[float]) -> int | None:
+        self._stored = None  # It is in place by now, and as large as the model.
+        due, *received = everyones_wishes
+        for number, count in zip(signals.NUMBERS, received, strict=True):
+            if count:
+                outcome = self._save_and_wait()
+                log.warning("Stopping on %s. %s", signal.Signals(number).name, outcome)
+                self._signals.obey(number)
+        progress, every = self._run.progress, self._options.every_steps
+        if progress.training_logs is not None:
+            return None
+        wanted = due or (every and progress.total_steps % every == 0)
+        if wanted and progress.total_steps > self._saved_place[0]:
+            self._save()
+        return every and every - progress.total_steps % every
+
+    def finish(self) -> None:
+        if self._place() != self._saved_place:
+            self._save_and_wait()
+        self._phases.finish(self._run.progress.total_steps)
+
+    def _find(self) -> State | None:
+        self._series, state = find(self._phases, self._identity, self._options.if_different)
+        return state
+
+    def _place(self) -> tuple[int, int, bool]:
+        progress = self._run.progress
+        return progress.total_steps, progress.epoch, progress.begun
+
+    def _save(self) -> None:
+        self._writer.wait()
+        started = time.monotonic()
+        if state := self._state.snapshot():
+            self._writer.start(state)
+        self._saved_place, self._saved_time = self._place(), time.monotonic()
+        self._pause_seconds = self._saved_time - started
+
+    def _save_and_wait(self) -> str:
+        self._save()
+        path = self._workers.meet("the end of a save", self._writer.wait())[0]
+        return f"Saved {path}: run the script again to resume." if path else "Nothing was saved."
+
+    def _announce(self) -> None:
+        progress, folder = self._run.progress, self._series.folder
+        if progress.begun or (
+            progress.epoch < self._run.plan.epochs.stop and not progress.stopping
+        ):
+            log.info(
+                "Resuming from %s at epoch %d, step %d.", folder, progress.epoch + 1, progress.step
+            )
+        else:
+            log.info(
+                "The run in %s has %s after epoch %d. Restoring its weights and history.",
+                *(folder, "stopped early" if progress.stopping else "finished", progress.epoch),
+            )

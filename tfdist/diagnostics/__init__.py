@@ -1,0 +1,1 @@
+"""Finding out what is wrong with a machine, and what limits a run."""

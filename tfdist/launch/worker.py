@@ -1,0 +1,100 @@
+"""One worker's process, and what it has said."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from tfdist import pulse
+from tfdist.launch.resources import Allotment
+
+Show = Callable[[int, bool, str], None]
+
+_LINES_KEPT = 400
+_SECONDS_TO_ANSWER = 1.0
+
+
+class Worker:
+    def __init__(
+        self,
+        index: int,
+        command: Sequence[str],
+        allotment: Allotment,
+        environment: Mapping[str, str],
+        folder: str,
+        show: Show,
+    ) -> None:
+        self.index = index
+        self.lines: collections.deque[str] = collections.deque(maxlen=_LINES_KEPT)
+        self._pulse_file = Path(folder, str(index))
+        self._pulse_file.touch()
+        self.process = subprocess.Popen(
+            command,
+            env={
+                "PYTHONFAULTHANDLER": "1",
+                **allotment.environment,
+                **environment,
+                pulse.FILE_VARIABLE: str(self._pulse_file),
+            },
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="backslashreplace",
+            start_new_session=True,
+        )
+        if hasattr(os, "sched_setaffinity"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(self.process.pid, allotment.cores)
+        self._readers = [
+            threading.Thread(target=self._relay, args=(stream, is_stderr, show), daemon=True)
+            for stream, is_stderr in ((self.process.stdout, False), (self.process.stderr, True))
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def pulse(self) -> pulse.Pulse:
+        return pulse.read(str(self._pulse_file))
+
+    def send(self, number: signal.Signals) -> None:
+        """Signals its process group, which holds whatever it started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def finish_reading(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for reader in self._readers:
+            reader.join(max(deadline - time.monotonic(), 0))
+
+    def live_stack(self) -> list[str]:
+        """What its threads are doing, if it has used tfdist."""
+        file = Path(f"{self._pulse_file}{pulse.STACK_SUFFIX}")
+        if not file.exists():
+            return []
+        self.send(pulse.STACK_SIGNAL)
+        self.send(signal.SIGCONT)
+        deadline, size = time.monotonic() + _SECONDS_TO_ANSWER, 0
+        while time.monotonic() < deadline and not 0 < size == file.stat().st_size:
+            size = file.stat().st_size
+            time.sleep(0.05)
+        return file.read_text(errors="backslashreplace").splitlines()
+
+    def _relay(self, stream: IO[str], is_stderr: bool, show: Show) -> None:
+        with stream:
+            for line in stream:
+                self.lines.append(line := line.rstrip("\n"))
+                # A worker would block on a full pipe, so reading goes on when nobody listens.
+                with contextlib.suppress(OSError):
+                    show(self.index, is_stderr, line)

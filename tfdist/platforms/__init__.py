@@ -1,0 +1,1 @@
+"""Where a program runs, as its environment tells. Nothing here imports TensorFlow."""

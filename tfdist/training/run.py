@@ -1,0 +1,132 @@
+"""One call of `fit`, epoch by epoch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import keras
+
+from tfdist import internals
+from tfdist.training.adjustment import AdjustsOptimizer
+from tfdist.training.agreement import follow_first_replica
+from tfdist.training.call import Call
+from tfdist.training.events import only_one
+from tfdist.training.feeds.base import Feed
+from tfdist.training.progress import Keeper, KeepsRun, Logs, Pauses, Progress
+from tfdist.training.runner import Runner
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    epochs: range
+    validated_epochs: Collection[int]  # Counted from 1.
+    arguments: dict[str, Any]  # Those that make it this run, apart from the model and the data.
+
+
+class Run:
+    def __init__(
+        self,
+        call: Call,
+        feed: Feed,
+        validation_feed: Feed | None,
+        callbacks: keras.callbacks.CallbackList,
+        plan: Plan,
+    ) -> None:
+        self.call, self.model, self.callbacks, self.plan = call, call.model, callbacks, plan
+        self.feed, self.validation_feed = feed, validation_feed
+        self.progress = Progress(plan.epochs.start)
+        callbacks.set_params({**callbacks.params, "validates": validation_feed is not None})
+        self._keeps = only_one(callbacks, KeepsRun, "Checkpoint")
+        self.adjuster = only_one(callbacks, AdjustsOptimizer, "Warmup")
+        self._adjustment = self.adjuster and self.adjuster.plan(
+            feed.batch_size, feed.steps_per_epoch, plan.epochs.start
+        )
+        call.check_agreement(
+            epochs=(plan.epochs.start, plan.epochs.stop),
+            validation_freq=plan.validated_epochs,
+            Warmup=self._adjustment,
+            Checkpoint=self._keeps is not None,
+        )
+        self.make_runners()
+
+    def make_runners(self, stored_micro_batch_size: int | None = None) -> None:
+        call = self.call
+        self.trainer = call.runner(self.feed, "train", self._adjustment, stored_micro_batch_size)
+        self._validator = self.validation_feed and call.runner(self.validation_feed, "test")
+
+    def train(self) -> None:
+        model, callbacks, call = self.model, self.callbacks, self.call
+        with self._keeps.keep(self) if self._keeps else contextlib.nullcontext() as keeper:
+            progress = self.progress
+            model.stop_training = False
+            callbacks.on_train_begin()
+            if keeper:
+                keeper.restore()
+            follow_first_replica(model, call.replicas)
+            backed_up = call.workers.meet("the first epoch", internals.restored_epoch(model))[0]
+            progress.epoch = backed_up or progress.epoch
+            while progress.epoch < self.plan.epochs.stop and (
+                progress.begun or not progress.stopping
+            ):
+                self._epoch(keeper)
+            if keeper:
+                keeper.finish()
+        if model.optimizer is not None and progress.last_logs is not None:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        callbacks.on_train_end(progress.last_logs)
+        follow_first_replica(model, call.replicas)
+
+    def _epoch(self, keeper: Keeper | None) -> None:
+        progress, callbacks, epoch = self.progress, self.callbacks, self.progress.epoch
+        callbacks.on_epoch_begin(epoch)
+        if keeper and progress.begun:
+            keeper.restore()  # The stored state has had that hook's effects already.
+        else:
+            self.trainer.reset_metrics()
+        progress.begun = True
+        if progress.training_logs is None:
+            logs = self.trainer.run_epoch(epoch, callbacks, self.adjuster, progress, keeper)
+            if logs is None:
+                warnings.warn(
+                    f"Training stopped before epoch {epoch + 1}, because x is used up. "
+                    "Pass data that can be read again, such as a tf.data.Dataset or a PyDataset.",
+                    stacklevel=4,
+                )
+                progress.begun, progress.stopping = False, True
+                return
+            progress.training_logs = logs
+        logs = dict(progress.training_logs)
+        if self._validator and epoch + 1 in self.plan.validated_epochs:
+            results = test(self.model, self._validator, callbacks, epoch, keeper)
+            logs.update({f"val_{name}": value for name, value in results.items()})
+        if self.adjuster:
+            self.adjuster.add_to_logs(logs)
+        callbacks.on_epoch_end(epoch, logs)
+        progress.last_logs = logs
+        progress.epoch, progress.step = epoch + 1, 0
+        progress.begun, progress.training_logs = False, None
+        progress.stopping = self.trainer.agree().stop
+
+
+def test(
+    model: keras.Model,
+    runner: Runner,
+    callbacks: keras.callbacks.CallbackList,
+    epoch: int,
+    pauses: Pauses | None = None,
+) -> Logs:
+    model.stop_evaluating = False
+    callbacks.on_test_begin()
+    runner.reset_metrics()
+    logs = runner.run_epoch(epoch, callbacks, pauses=pauses)
+    if logs is None:
+        raise ValueError(
+            f"validation_data is used up in epoch {epoch + 1}, since a generator runs only once. "
+            "Pass data that can be read again, such as a tf.data.Dataset or a PyDataset."
+        )
+    callbacks.on_test_end(logs)
+    return logs
