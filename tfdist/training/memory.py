@@ -11,18 +11,35 @@ from tfdist.training.blocks import Block
 from tfdist.training.feeds.base import Cut
 
 
+_HIDDEN = "RecvAsync is cancelled"
+
+
 @contextlib.contextmanager
-def explaining_lack_of_memory(block: Block, cut: Cut, group: int) -> Iterator[None]:
+def explaining_lack_of_memory(block: Block, cut: Cut, group: int, alone: bool) -> Iterator[None]:
+    """`alone` says that no other worker can be the cause of an error."""
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
-        rows = max(stop - start for start, stop in block.spans)
-        half = max(rows // 2 // group, 1) * group
-        if half >= rows:
-            fix = "No fewer can be taken: use smaller inputs, mixed precision or a smaller model."
-        elif cut.division == "every replica" or (cut.division == "whole" and cut.limit):
-            fix = "This model cannot run in micro-batches, so halve its batch_size."
-        else:
-            fix = f"Pass micro_batch_size={half}, which keeps the batch size and the gradient."
-        message = f"A device ran out of memory with {rows} rows at once. {fix}"
+        message = f"A device ran out of memory {_advice(block, cut, group)}"
         raise tf.errors.ResourceExhaustedError(None, None, message) from error
+    except tf.errors.CancelledError as error:
+        # Where one GPU waits for another that has failed, TensorFlow may report only the waiting.
+        if not alone or _HIDDEN not in error.message:
+            raise
+        message = (
+            "A device failed, and TensorFlow hid the cause, which run_eagerly=True would show. "
+            f"Most likely it ran out of memory {_advice(block, cut, group)}"
+        )
+        raise tf.errors.ResourceExhaustedError(None, None, message) from error
+
+
+def _advice(block: Block, cut: Cut, group: int) -> str:
+    rows = max(stop - start for start, stop in block.spans)
+    half = max(rows // 2 // group, 1) * group
+    if half >= rows:
+        fix = "No fewer can be taken: use smaller inputs, mixed precision or a smaller model."
+    elif cut.division == "every replica" or (cut.division == "whole" and cut.limit):
+        fix = "This model cannot run in micro-batches, so halve its batch_size."
+    else:
+        fix = f"Pass micro_batch_size={half}, which keeps the batch size and the gradient."
+    return f"with {rows} rows at once. {fix}"

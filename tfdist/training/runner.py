@@ -72,7 +72,7 @@ class Runner:
         self.cuts_freely = self._loop.program.takes_any_micro_batches
         self._known_metrics = None if mode == "predict" else engine.metrics()
         self._steps_per_call = 1
-        alone = replicas.workers.count == 1
+        self._alone = alone = replicas.workers.count == 1
         self._seconds_per_call = _SECONDS_PER_CALL if alone else _SECONDS_PER_CALL_ON_A_CLUSTER
         self.predictions = Predictions(self._loop.program.structured, replicas)
 
@@ -100,7 +100,7 @@ class Runner:
         long_epochs = not every_step and (self._feed.steps_per_epoch or 0) >= _LONG_EPOCH
 
         outputs: list[tf.Tensor] = []
-        ranges = self._loop.program.label_ranges
+        ranges, group = self._loop.program.label_ranges, self._feed.largest_group
         unchecked = self._feed.blocks(epoch, progress.step, self._cut)
         checked = (check_labels(ranges, block) for block in unchecked)
         with contextlib.closing(read_ahead(checked)) as blocks:
@@ -119,7 +119,7 @@ class Runner:
                     begin(progress.step)
                     self._engine.variables.refresh_borrowed()
                     started = time.perf_counter()
-                    with explaining_lack_of_memory(block, self._cut, self._feed.largest_group):
+                    with explaining_lack_of_memory(block, self._cut, group, self._alone):
                         factors = adjuster.advance(last - first) if adjuster else None
                         outputs = run(first, last, factors)
                     seconds_per_step = (time.perf_counter() - started) / (last - first)
