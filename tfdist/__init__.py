@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfdist import callbacks, data, testing
+    from tfdist.diagnostics.advising import advise
     from tfdist.strategies import (
         get_strategy,
         is_chief,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "advise",
     "callbacks",
     "data",
     "evaluate",
@@ -34,7 +36,12 @@ __all__ = [
 ]
 
 _SUBPACKAGES = ("callbacks", "data", "testing")
-_ENTRY_POINTS = ("evaluate", "fit", "predict")
+_HOMES = {
+    "advise": "diagnostics.advising",
+    "evaluate": "training",
+    "fit": "training",
+    "predict": "training",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -43,7 +50,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tfdist' has no attribute {name!r}")
     if name in _SUBPACKAGES:
         return importlib.import_module(f"tfdist.{name}")
-    home = "training" if name in _ENTRY_POINTS else "strategies"
+    home = _HOMES.get(name, "strategies")
     return getattr(importlib.import_module(f"tfdist.{home}"), name)
 
 

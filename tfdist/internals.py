@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import random
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src import backend
 from keras.src.backend.common import global_state
@@ -87,6 +90,20 @@ def global_seed() -> int | None:
     """What `keras.utils.set_random_seed` was last given, if anything."""
     seed = context.global_seed()
     return None if seed is None else abs(int(seed))
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Takes back the draws from the global generators of Python, NumPy and Keras."""
+    python, numpy = random.getstate(), np.random.get_state()
+    kept = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute("global_seed_generator", None)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        global_state.set_global_attribute("global_seed_generator", kept)
 
 
 def call_with_captures(
@@ -221,6 +238,32 @@ def local_optimizer(optimizer: Any, rate_factor: Any, settings: Mapping[str, flo
         rate = rate * tf.cast(rate_factor, rate.dtype)
         changes = {**settings, "_learning_rate": lambda: rate}
     return _shallow_copy(optimizer, _distribution_strategy=tf.distribute.get_strategy(), **changes)
+
+
+@contextlib.contextmanager
+def adjusted(optimizer: Any, rate_factor: Any, settings: Mapping[str, float]) -> Iterator[None]:
+    """Like `local_optimizer`, for Keras code that takes the optimizer from the model."""
+    own = vars(inner := unwrapped(optimizer))
+    before = {name: own[name] for name in ("_learning_rate", *settings)}
+    untouched = _shallow_copy(inner)
+
+    def rate() -> tf.Tensor:
+        tuned = tf.convert_to_tensor(untouched.learning_rate)
+        return tuned * tf.cast(rate_factor, tuned.dtype)
+
+    own.update(settings, _learning_rate=rate)
+    try:
+        yield
+    finally:
+        own.update(before)
+
+
+def stock_fit_argument(name: str) -> Any:
+    """A local variable of the `model.fit` that is calling back, which tells callbacks little."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras."):
+            return frame.f_locals[name]
+    return None
 
 
 def learning_rate_source(optimizer: Any) -> object:

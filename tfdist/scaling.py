@@ -24,6 +24,7 @@ def scaled_settings(settings: Mapping[str, float], rule: Rule, kappa: float) -> 
 
     Decay rates become `beta ** kappa`. That agrees with Malladi's `1 - kappa * (1 - beta)` to first
     order and never turns negative. For a weight EMA it is the rule of Busbridge et al. 2023.
+    Keras multiplies the weight decay by the rate, and that product must grow as `kappa` does.
     """
     scaled = {}
     for name, value in settings.items():
@@ -31,6 +32,8 @@ def scaled_settings(settings: Mapping[str, float], rule: Rule, kappa: float) -> 
             scaled[name] = value**kappa
         elif rule == "sqrt" and name == "epsilon":
             scaled[name] = value / math.sqrt(kappa)
+        elif rule == "sqrt" and name == "weight_decay":
+            scaled[name] = value * math.sqrt(kappa)
     return {name: value for name, value in scaled.items() if value != settings[name]}
 
 
@@ -38,3 +41,13 @@ def ramp(steps: np.ndarray, length: int, start: float, end: float) -> np.ndarray
     """A straight line from `start` at step 0 to `end` at step `length`, and flat from there on."""
     progress = np.clip(steps / length, 0, 1) if length else np.ones(len(steps))
     return np.asarray(start + (end - start) * progress)
+
+
+def noise_scale(small_norm: float, large_norm: float, small: int, large: int) -> float:
+    """The batch size at which a gradient's noise equals its signal (McCandlish et al. 2018).
+
+    It takes the mean squared norms of gradients over `small` and over `large` rows.
+    """
+    signal = (large * large_norm - small * small_norm) / (large - small)
+    noise = (small_norm - large_norm) / (1 / small - 1 / large)
+    return noise / signal if signal > 0 else math.inf

@@ -9,13 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdist import scaling
+from tfdist import internals, scaling
 from tfdist.arguments import one_of, optional_whole_number, whole_number
+from tfdist.callbacks.stock_adjuster import StockAdjuster
 from tfdist.log import log
 from tfdist.optimizers import current_rate, unwrapped
 from tfdist.training.adjustment import Adjustment
 
 _DEFAULT_EPOCHS = 5
+_USEFUL_FACTOR = 16
 _ADAPTIVE = (
     "Adam",
     "Adamax",
@@ -36,9 +38,9 @@ class Warmup(keras.callbacks.Callback):
     """Takes an optimizer tuned for `base_batch_size` to the batch size in use.
 
     The learning rate rises in a straight line, a little each step, from the tuned rate to the
-    scaled one. This happens inside `tfdist.fit`'s compiled loop, and the optimizer keeps the values
-    that you gave it. So schedules and `ReduceLROnPlateau` work as before, and nothing is ever
-    scaled twice. The rate in effect is logged as "learning_rate".
+    scaled one. This happens inside the compiled step, and the optimizer keeps the values that you
+    gave it. So schedules and `ReduceLROnPlateau` work as before, and nothing is ever scaled twice.
+    The rate in effect is logged as "learning_rate".
 
     Args:
         base_batch_size: The global batch size for which the optimizer was tuned.
@@ -46,7 +48,12 @@ class Warmup(keras.callbacks.Callback):
         rule: "linear", "sqrt", or "auto" for linear with SGD and sqrt with adaptive optimizers.
             "none" ramps up to a rate that you have already scaled, and changes nothing else.
         steps: The length of the ramp in steps, in place of `epochs`.
+        batch_size: The global batch size in use, which only `model.fit` needs to be told.
+        useful_batch_size: It warns of a larger batch. `tfdist.advise` measures this; by default it
+            is 16 times `base_batch_size`.
     """
+
+    needs_every_step = False  # Its batch hooks serve `model.fit` alone.
 
     def __init__(
         self,
@@ -55,10 +62,14 @@ class Warmup(keras.callbacks.Callback):
         rule: str = "auto",
         *,
         steps: int | None = None,
+        batch_size: int | None = None,
+        useful_batch_size: int | None = None,
     ) -> None:
         super().__init__()
         self.base_batch_size = whole_number("base_batch_size", base_batch_size)
         self.steps = optional_whole_number("steps", steps, minimum=0)
+        self.batch_size = optional_whole_number("batch_size", batch_size)
+        self.useful_batch_size = optional_whole_number("useful_batch_size", useful_batch_size)
         if steps is not None and epochs != _DEFAULT_EPOCHS:
             raise ValueError(f"epochs={epochs!r} and steps={steps!r} were both given. Pass one.")
         if not isinstance(epochs, int | float | np.number) or not 0 <= epochs < math.inf:
@@ -66,12 +77,18 @@ class Warmup(keras.callbacks.Callback):
         one_of("rule", rule, ("auto", "linear", "sqrt", "none"))
         self.epochs, self.rule = epochs, rule
         self._planned = False
+        self._under_stock_fit: StockAdjuster | None = None
         self._step = 0
         self._stored_factor: float | None = None  # The latest, before a resume.
         self._last_optimizer: Any = None
 
     def plan(self, batch_size: int, steps_per_epoch: int | None, first_epoch: int) -> Adjustment:
         optimizer = self._optimizer
+        if self.batch_size not in (None, batch_size):
+            raise ValueError(
+                f"Warmup was told batch_size={self.batch_size}, but batches have {batch_size} rows "
+                "over all replicas. Pass that, or leave it out."
+            )
         if self.steps is not None:
             self._length = self.steps
         elif steps_per_epoch is None and self.epochs:
@@ -106,6 +123,9 @@ class Warmup(keras.callbacks.Callback):
             "Warmup for batch size %d -> %d (%s rule): %s.",
             *(self.base_batch_size, batch_size, rule, ", ".join(changes)),
         )
+        self._warn(batch_size, steps_per_epoch, first_epoch)
+        if steps_per_epoch and self._length > self._step:  # All callbacks share `params`.
+            self.params["warmup_end"] = first_epoch + (self._length - self._step) / steps_per_epoch
         self._planned, self._batch_size, self._stored_factor = True, batch_size, None
         has_velocity = isinstance(optimizer, keras.optimizers.SGD) and optimizer.momentum > 0
         return Adjustment(tuple(after.items()), corrects_velocity=has_velocity)
@@ -117,19 +137,34 @@ class Warmup(keras.callbacks.Callback):
         # Keras's SGD keeps the rate inside its velocity, which must follow when the rate changes.
         return np.stack([factors[1:], factors[1:] / factors[:-1]], axis=1)
 
+    def rate_factor(self) -> float:
+        return float(self._factors(np.array([self._step - 1]))[0])
+
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        planned, self._planned = self._planned, False
-        if not planned:
-            raise RuntimeError(
-                "Warmup was passed to model.fit, but it works inside tfdist's loop. "
-                "Call tfdist.fit(model, ...) instead."
-            )
+        self._under_stock_fit = None
+        if not self._planned:
+            if self.batch_size is None:
+                raise RuntimeError(
+                    "model.fit does not tell Warmup the batch size. Pass it the global one as "
+                    "batch_size=, or call tfdist.fit(model, ...) instead."
+                )
+            first_epoch = internals.stock_fit_argument("initial_epoch") or 0
+            adjustment = self.plan(self.batch_size, self.params.get("steps"), first_epoch)
+            self._under_stock_fit = StockAdjuster(self.model, adjustment)
+        self._planned = False
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.params["warming_up"] = self._step < self._length  # All callbacks share `params`.
+        self.params["warming_up"] = self._step < self._length
 
-    def add_to_logs(self, logs: dict[str, Any]) -> None:
-        logs["learning_rate"] = current_rate(self._optimizer) * self._latest_factor
+    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        if self._under_stock_fit:
+            left = (self.params.get("steps") or math.inf) - batch
+            steps = int(min(self.model.steps_per_execution, left))
+            self._under_stock_fit.before_call(self.advance(max(steps, 1)))
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if self._under_stock_fit and logs is not None:
+            logs["learning_rate"] = current_rate(self._optimizer) * self.rate_factor()
 
     def describe(self) -> str:
         length = f"epochs={self.epochs:g}" if self.steps is None else f"steps={self.steps}"
@@ -139,7 +174,7 @@ class Warmup(keras.callbacks.Callback):
         return {
             "step": self._step,
             "batch_size": self._batch_size,
-            "factor": self._stored_factor or self._latest_factor,
+            "factor": self._stored_factor or self.rate_factor(),
             "warming_up": self.params.get("warming_up", False),
         }
 
@@ -150,15 +185,27 @@ class Warmup(keras.callbacks.Callback):
         self.params["warming_up"] = state["warming_up"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last_optimizer": None}
+        return {**vars(self), "_last_optimizer": None, "_under_stock_fit": None}
 
     @property
     def _optimizer(self) -> Any:
         return unwrapped(self.model.optimizer)
 
-    @property
-    def _latest_factor(self) -> float:
-        return float(self._factors(np.array([self._step - 1]))[0])
+    def _warn(self, batch_size: int, steps_per_epoch: int | None, first_epoch: int) -> None:
+        if batch_size > (useful := self.useful_batch_size or _USEFUL_FACTOR * self.base_batch_size):
+            basis = "" if self.useful_batch_size else ", a rule of thumb that tfdist.advise refines"
+            log.warning(
+                "Batch size %d is past the useful batch size (%d%s), so the same accuracy may "
+                "take more epochs. Take fewer rows for each replica.",
+                *(batch_size, useful, basis),
+            )
+        steps = (self.params["epochs"] - first_epoch) * (steps_per_epoch or 0)
+        if 0 < steps < self._length - self._step:
+            log.warning(
+                "The warm-up has %d steps to go, but this fit has only %d, so it never reaches the "
+                "scaled rate. Pass Warmup fewer epochs or steps.",
+                *(self._length - self._step, steps),
+            )
 
     def _factors(self, steps: np.ndarray) -> np.ndarray:
         return scaling.ramp(steps, self._length, self._start, self._end)
@@ -179,6 +226,8 @@ class Warmup(keras.callbacks.Callback):
 
 
 def _settings(optimizer: Any) -> dict[str, float]:
-    names = [*scaling.DECAY_RATES, "epsilon"] + ["ema_momentum"] * bool(optimizer.use_ema)
+    names = [*scaling.DECAY_RATES, "epsilon", "weight_decay"] + ["ema_momentum"] * bool(
+        optimizer.use_ema
+    )
     values = {name: getattr(optimizer, name, None) for name in names}
     return {name: value for name, value in values.items() if isinstance(value, float)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
 from typing import Any
 
@@ -40,6 +41,7 @@ class RunState:
             "progress": dataclasses.asdict(progress),
             "stop_training": bool(run.model.stop_training),
             "history": list(self._history),
+            "history_names": list(run.model.history.history),
             "seed": run.call.seed,
             "batch_size": run.feed.batch_size,
             "micro_batch_size": run.trainer.micro_batch_size,
@@ -73,6 +75,8 @@ class RunState:
                 f"Pass at least {reached}, or another directory to start afresh."
             )
         run.call.seed = state["seed"]
+        done = min(progress.step / (run.feed.steps_per_epoch or math.inf), 1)
+        run.callbacks.params["resumed_at"] = progress.epoch + done
         run.feed.resume(progress.epoch, progress.step, state["data"])
         run.make_runners(self._micro_batch_size(state))
 
@@ -81,8 +85,10 @@ class RunState:
         if not self._replayed:
             self._replayed, self._history[:] = True, state["history"]
             for callback in filter(_rewrites_history, run.callbacks.callbacks):
+                is_history = isinstance(callback, keras.callbacks.History)
                 for epoch, logs in self._history:
-                    callback.on_epoch_end(epoch, logs)
+                    shown = {k: v for k, v in logs.items() if k in state["history_names"]}
+                    callback.on_epoch_end(epoch, shown if is_history else logs)
         model_state.restore(run.model, state["model"])
         self._callbacks.restore(state["callbacks"])
         run.model.stop_training = state["stop_training"]

@@ -21,7 +21,7 @@ from tfdist.data.source import Draws, Source
 T = TypeVar("T")
 
 _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 1 << 19, 8 << 20
-_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 Failures = dict[int, BadFileError]
 
@@ -115,9 +115,9 @@ class Reader:
 def _chunks(places: Indices, source: Source) -> Iterator[Indices]:
     """They shrink towards the end, so that all threads finish together."""
     row_bytes = max(source.working_bytes, 1)
-    least = min(_LEAST_CHUNK_BYTES // row_bytes, -(-len(places) // _THREADS))
+    least = min(_LEAST_CHUNK_BYTES // row_bytes, -(-len(places) // CORES))
     while len(places):
-        size = max(min(len(places) // (2 * _THREADS), _MOST_CHUNK_BYTES // row_bytes), least, 1)
+        size = max(min(len(places) // (2 * CORES), _MOST_CHUNK_BYTES // row_bytes), least, 1)
         size += -size % source.expansion
         yield places[:size]
         places = places[size:]
@@ -139,7 +139,7 @@ def in_threads(function: Callable[[T], Any], items: Sequence[T]) -> list[Any]:
         finally:
             waiting.clear()  # After an error, the others stop too.
 
-    helpers = [_pool().submit(work) for _ in range(min(_THREADS, len(items)) - 1)]
+    helpers = [_pool().submit(work) for _ in range(min(CORES, len(items)) - 1)]
     work()
     for helper in helpers:
         if not helper.cancel():
@@ -149,7 +149,7 @@ def in_threads(function: Callable[[T], Any], items: Sequence[T]) -> list[Any]:
 
 @functools.cache
 def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(_THREADS, "tfdist-read")
+    return concurrent.futures.ThreadPoolExecutor(CORES, "tfdist-read")
 
 
 if hasattr(os, "register_at_fork"):

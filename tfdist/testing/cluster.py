@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tfdist.extras import require
+import cloudpickle
+
 from tfdist.launch.local import run_workers
 
 T = TypeVar("T")
@@ -30,7 +31,6 @@ def run_on_cluster(
         RuntimeError: A worker failed. The message has its last lines and its stack.
         TimeoutError: They were not done in `timeout` seconds.
     """
-    cloudpickle = require("cloudpickle", "testing")
 
     def show(worker: int, is_stderr: bool, line: str) -> None:
         (sys.stderr if is_stderr else sys.stdout).write(f"[worker {worker}] {line}\n")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -27,5 +27,5 @@ class AdjustsOptimizer(Protocol):
     def advance(self, steps: int) -> np.ndarray:
         """For each of the next `steps` steps, factors for the learning rate and the velocity."""
 
-    def add_to_logs(self, logs: dict[str, Any]) -> None:
-        """Adds the values in effect to an epoch's logs."""
+    def rate_factor(self) -> float:
+        """That of the latest step."""

@@ -30,6 +30,7 @@ class Engine:
         self.variables = ReplicaVariables(model, self.replicas)
         self._compilation = _compilation(model)
         self.class_names: list[str] | None = None  # Those of the latest training data.
+        self.hints_given: set[str] = set()
         self._loops: dict[Any, Loop] = {}
         self._metrics: dict[tuple[int, ...], RunningMetrics] = {}
 
@@ -62,6 +63,10 @@ class Engine:
             # That may have built the model, so the key is taken anew.
             self._loops[key()] = Loop(program, self.replicas, self.model.run_eagerly)
         return self._loops[key()]
+
+    @property
+    def uses_xla(self) -> bool:
+        return any(loop.program.xla for loop in self._loops.values())
 
     def metrics(self) -> RunningMetrics:
         key = tuple(map(id, self.model.metrics_variables))

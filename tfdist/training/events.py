@@ -74,6 +74,8 @@ def needs_every_step(callback: keras.callbacks.Callback, mode: Mode) -> bool:
             for hook in hooks
         )
 
+    if not getattr(callback, "needs_every_step", True):
+        return False
     if inherits_hooks(_STOCK.Callback) or inherits_hooks(_STOCK.ProgbarLogger):
         return False
     if inherits_hooks(_STOCK.ModelCheckpoint) or inherits_hooks(_STOCK.BackupAndRestore):

@@ -10,7 +10,6 @@ import tensorflow as tf
 from tfdist.training.blocks import Block
 from tfdist.training.feeds.base import Cut
 
-
 _HIDDEN = "RecvAsync is cancelled"
 
 

@@ -19,6 +19,8 @@ class Progress:
     step: int = 0  # The next one.
     begun: bool = False  # Whether the callbacks have begun this epoch.
     training_logs: Logs | None = None  # This epoch's, while it is being validated.
+    rows: int = 0  # Trained on in this epoch.
+    seconds: float = 0  # That this took.
     total_steps: int = 0
     last_logs: Logs | None = None  # Those of the latest whole epoch.
     stopping: bool = False  # Whether a callback asked for the end after that one.

@@ -14,6 +14,7 @@ from tfdist import internals
 from tfdist.training.adjustment import AdjustsOptimizer
 from tfdist.training.agreement import follow_first_replica
 from tfdist.training.call import Call
+from tfdist.training.epoch_logs import end_epoch
 from tfdist.training.events import only_one
 from tfdist.training.feeds.base import Feed
 from tfdist.training.progress import Keeper, KeepsRun, Logs, Pauses, Progress
@@ -103,11 +104,10 @@ class Run:
         if self._validator and epoch + 1 in self.plan.validated_epochs:
             results = test(self.model, self._validator, callbacks, epoch, keeper)
             logs.update({f"val_{name}": value for name, value in results.items()})
-        if self.adjuster:
-            self.adjuster.add_to_logs(logs)
-        callbacks.on_epoch_end(epoch, logs)
-        progress.last_logs = logs
-        progress.epoch, progress.step = epoch + 1, 0
+        speed = progress.rows / progress.seconds if progress.seconds else 0.0
+        factor = self.adjuster and self.adjuster.rate_factor()
+        progress.last_logs = end_epoch(self.model, callbacks, epoch, logs, speed, factor)
+        progress.epoch, progress.step, progress.rows, progress.seconds = epoch + 1, 0, 0, 0
         progress.begun, progress.training_logs = False, None
         progress.stopping = self.trainer.agree().stop
 

@@ -17,6 +17,7 @@ from tfdist.training.blocks import Sample, read_ahead, to_transit
 from tfdist.training.engine import Engine
 from tfdist.training.events import needs_every_step, shows_progress
 from tfdist.training.feeds.base import Cut, Feed
+from tfdist.training.hints import Hints
 from tfdist.training.labels import check_labels
 from tfdist.training.memory import explaining_lack_of_memory
 from tfdist.training.own_optimizers import optimizers_of
@@ -71,6 +72,7 @@ class Runner:
         self.micro_batch_size = micro_batch_size or feed.share_size()
         self.cuts_freely = self._loop.program.takes_any_micro_batches
         self._known_metrics = None if mode == "predict" else engine.metrics()
+        self._hints = Hints(engine, feed)
         self._steps_per_call = 1
         self._alone = alone = replicas.workers.count == 1
         self._seconds_per_call = _SECONDS_PER_CALL if alone else _SECONDS_PER_CALL_ON_A_CLUSTER
@@ -100,11 +102,12 @@ class Runner:
         long_epochs = not every_step and (self._feed.steps_per_epoch or 0) >= _LONG_EPOCH
 
         outputs: list[tf.Tensor] = []
+        began = time.perf_counter() - progress.seconds
         ranges, group = self._loop.program.label_ranges, self._feed.largest_group
         unchecked = self._feed.blocks(epoch, progress.step, self._cut)
         checked = (check_labels(ranges, block) for block in unchecked)
         with contextlib.closing(read_ahead(checked)) as blocks:
-            for block in blocks:
+            for block in self._hints.timing(blocks):
                 run = self._loop.bind(
                     block, self._seed, (epoch << 32) + block.first_step, long_epochs
                 )
@@ -126,6 +129,10 @@ class Runner:
                     self._steps_per_call = max(int(self._seconds_per_call / seconds_per_step), 1)
                     progress.step += last - first
                     progress.total_steps += last - first
+                    progress.rows += (last - first) * block.spans[-1][1]
+                    progress.seconds = time.perf_counter() - began
+                    if mode == "train":
+                        self._hints.hear(seconds_per_step, last - first)
                     if mode == "predict":
                         logs = {"outputs": self.predictions.add(outputs, block, first, last)}
                     else:

@@ -44,6 +44,7 @@ class Feed(Protocol):
     element_spec: Any
     batch_size: int
     largest_group: int
+    in_memory: bool
     steps_per_epoch: int | None  # None where the length is not known.
     left_out: Collection[int]  # The rows of bad files, and the others of their groups.
     class_names: list[str] | None

@@ -37,7 +37,8 @@ class Batches:
         self._adapter = (
             None if isinstance(data, Iterator) else internals.data_adapter(data, shuffle)
         )
-        known = [each for each in (steps, self._adapter and self._adapter.num_batches) if each]
+        self.length: int | None = self._adapter and self._adapter.num_batches  # Of one pass.
+        known = [each for each in (steps, self.length) if each]
         self.steps_per_epoch: int | None = steps if steps and carry_on else min(known, default=None)
 
         self._pass = self._one_pass()

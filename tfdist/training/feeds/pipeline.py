@@ -46,6 +46,7 @@ class PipelineFeed:
         self.element_spec = self._reader.element_spec
         self.batch_size = pipeline.batch_size
         self.largest_group = pipeline.order.largest_group
+        self.in_memory = source.in_memory
         self.class_names = pipeline.class_names
         self.left_out: Collection[int] = set()
         length = steps or pipeline.steps_per_epoch

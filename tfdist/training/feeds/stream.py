@@ -30,6 +30,7 @@ _MAX_BATCH_SIZES = 4
 
 class StreamFeed:
     largest_group = 1
+    in_memory = False
     left_out: Collection[int] = ()
     class_names: list[str] | None = None
 

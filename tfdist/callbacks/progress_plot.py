@@ -1,0 +1,101 @@
+"""Plotting a run while it goes."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+import tfdist
+from tfdist.callbacks import plots
+from tfdist.data.files import storage
+from tfdist.optimizers import current_rate
+from tfdist.training.epoch_logs import RATE
+
+_DEFAULT_FILE = "progress.png"
+_PARTS = 30  # Drawing takes at most one part of the time in so many.
+_FIRST_SECONDS = 2
+
+
+class ProgressPlot(keras.callbacks.Callback):
+    """Plots the loss, the metrics, the learning rate and the throughput, epoch by epoch.
+
+    It marks the warm-up, the best epoch and each restart.
+
+    Args:
+        path: The picture to write, such as "run.png". By default the plot is shown live in a
+            notebook, and written to "progress.png" elsewhere.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        plots.check(path)
+        self.path = path and storage.as_path(path)
+        self.curves = plots.Curves()
+
+    @staticmethod
+    def compare(
+        runs: Mapping[str, ProgressPlot],
+        path: str | os.PathLike[str] | None = None,
+        metric: str | None = None,
+    ) -> Any:
+        """Plots several runs against wall time, and returns matplotlib's figure.
+
+        Args:
+            runs: Each run's callback, by its name in the legend.
+            path: Where to write the picture, if anywhere.
+            metric: The one to plot. By default, each that all runs have.
+        """
+        plots.check(path)
+        figure = plots.against_time({name: run.curves for name, run in runs.items()}, metric)
+        if path and tfdist.is_chief():
+            plots.write(figure, storage.as_path(path))
+        return figure
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self.curves = plots.Curves()
+        self._began = time.monotonic()
+        self._next_drawing = self._began + _FIRST_SECONDS
+        self._display = plots.LiveDisplay.here()
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        values = {k: float(v) for k, v in (logs or {}).items() if isinstance(v, numbers.Real)}
+        if RATE not in values and hasattr(self.model.optimizer, RATE):
+            values[RATE] = current_rate(self.model.optimizer)
+        self.curves.add(epoch + 1, time.monotonic() - self._began, values)
+        if time.monotonic() >= self._next_drawing:
+            self._draw()
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        self._draw()
+
+    def get_state(self) -> dict[str, Any]:
+        self._read_marks()
+        return {**vars(self.curves), "clock": time.monotonic() - self._began}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._began = time.monotonic() - state.pop("clock")
+        self.curves = plots.Curves(**state)
+        self.curves.restarts.append(self.params["resumed_at"])
+
+    def _read_marks(self) -> None:
+        """Other callbacks leave them in the `params` that all share."""
+        self.curves.warmup_end = self.params.get("warmup_end", self.curves.warmup_end)
+        if "best_epoch" in self.params:
+            self.curves.best_epoch = self.params["best_epoch"] + 1
+
+    def _draw(self) -> None:
+        self._read_marks()
+        if not tfdist.is_chief() or not self.curves.epochs:
+            return
+        started = time.monotonic()
+        figure = plots.by_epoch(self.curves)
+        if self._display:
+            self._display.show(figure)
+        if self.path or not self._display:
+            plots.write(figure, self.path or _DEFAULT_FILE)
+        self._next_drawing = started + _PARTS * (time.monotonic() - started)

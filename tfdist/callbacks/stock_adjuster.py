@@ -1,0 +1,44 @@
+"""Carries out an `Adjustment` under Keras's own `model.fit`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.data.examples import present
+from tfdist.optimizers import unwrapped
+from tfdist.training.adjustment import Adjustment
+
+
+class StockAdjuster:
+    """It changes the model for one call at a time, so an interruption leaves nothing scaled."""
+
+    def __init__(self, model: keras.Model, adjustment: Adjustment) -> None:
+        self._model, self._adjustment = model, adjustment
+        with model.distribute_strategy.scope():
+            self._factor = tf.Variable(1.0, trainable=False)
+        self._current = 1.0
+        self._plain = model.train_function
+        model.make_train_function(force=True)  # A trace of its own, which will hold the settings.
+        self._scaled, model.train_function = model.train_function, self._plain
+
+    def before_call(self, factors: np.ndarray) -> None:
+        """All steps of one call take the last one's rate."""
+        rate, velocity = float(factors[-1, 0]), float(factors[:, 1].prod())
+        if rate != self._current:
+            self._factor.assign(rate)
+            self._current = rate
+        if self._adjustment.corrects_velocity and velocity != 1:
+            for each in present(getattr(unwrapped(self._model.optimizer), "momentums", [])):
+                each.assign(internals.stored_variable(each).read_value() * velocity)
+        self._model.train_function = self._call
+
+    def _call(self, iterator: Any) -> Any:
+        self._model.train_function = self._plain
+        settings = dict(self._adjustment.settings)
+        with internals.adjusted(self._model.optimizer, self._factor, settings):
+            return self._scaled(iterator)

@@ -1,0 +1,63 @@
+"""What the trials' figures say about the run's limit, and about memory."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tfdist.diagnostics.advising.advice import Limit
+from tfdist.diagnostics.advising.trial import Trial
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """A cost that has a fixed part, and one for each row."""
+
+    fixed: float
+    per_row: float
+
+    @classmethod
+    def through(cls, small: tuple[int, float], large: tuple[int, float]) -> Line:
+        per_row = max((large[1] - small[1]) / (large[0] - small[0]), 0)
+        per_row = min(per_row, large[1] / large[0])
+        return cls(large[1] - per_row * large[0], per_row)
+
+
+def limit_of(
+    alone: Trial, smaller: Trial | None, together: Trial | None, input_seconds: float
+) -> tuple[Limit, str]:
+    """The trials are on one device, on it with a smaller batch, and on all devices."""
+    step, rows = alone.step_seconds, alone.batch_size
+    if input_seconds > (usual := (together or alone).step_seconds):
+        return "input", f"reading a batch takes {input_seconds / usual:.1f} times as long as a step"
+    if alone.setup.micro_batch_size and not (together and not together.setup.micro_batch_size):
+        return "memory", f"a batch of {rows} rows does not fit on one device"
+    line = Line(0, step / rows)
+    if smaller:
+        line = Line.through((smaller.batch_size, smaller.step_seconds), (rows, step))
+    elif step < 1e-3:
+        line = Line(step, 0)
+    if line.fixed > step / 2:
+        return "overhead", f"{line.fixed / step:.0%} of a step's time does not depend on its rows"
+    if together:
+        replicas = together.setup.replicas
+        share = 1 - (line.fixed + line.per_row * rows / replicas) / together.step_seconds
+        if share > 0.5:
+            return (
+                "communication",
+                f"{replicas} devices wait for each other {share:.0%} of the time",
+            )
+    if not smaller:
+        return "arithmetic", "a step takes far longer than a call does"
+    return "arithmetic", f"{1 - line.fixed / step:.0%} of a step's time grows with its rows"
+
+
+def largest_micro_batch(alone: Trial, smaller: Trial | None, memory: int, most: int) -> int | None:
+    """The size that ran, if a larger one failed; or else a line through two peaks of memory."""
+    if alone.setup.micro_batch_size or not smaller:
+        return alone.setup.micro_batch_size
+    rows = alone.batch_size
+    per_row = (alone.peak_bytes - smaller.peak_bytes) / (rows - smaller.batch_size)
+    if per_row <= 0:
+        return None
+    fitting = rows + max(0.8 * memory - alone.peak_bytes, 0) / per_row
+    return max(1 << int(min(fitting, most)).bit_length() - 1, rows)

@@ -1,0 +1,209 @@
+"""Chooses which trials to run in the time that there is."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import psutil
+import tensorflow as tf
+
+from tfdist import cuda_driver
+from tfdist.arguments import optional_whole_number
+from tfdist.data.reader import CORES
+from tfdist.diagnostics.advising import limits
+from tfdist.diagnostics.advising.advice import Advice
+from tfdist.diagnostics.advising.isolation import Isolation
+from tfdist.diagnostics.advising.projection import project
+from tfdist.diagnostics.advising.sample import Sample, take_sample
+from tfdist.diagnostics.advising.setups import Setup
+from tfdist.diagnostics.advising.trial import Bench, Trial
+from tfdist.log import log
+from tfdist.strategies.devices import best_devices, device_type
+from tfdist.training.feeds.inputs import is_batched
+
+_WORTHWHILE = 1.05  # A set-up must gain this much on a plainer one.
+_LONGEST_STEP_TO_TRY_A_CPU = 0.002
+_MOST_ROWS = 1 << 20
+
+
+def advise(
+    build_model: Callable[[], Any],
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    max_seconds: float = 300,
+    verbose: bool = True,
+) -> Advice:
+    """Measures the ways to train a model here, and says which is fastest and what limits it.
+
+    Args:
+        build_model: Makes and compiles a new model on each call.
+        data: A `Pipeline`, `(x, y)`, a `tf.data.Dataset` or a `PyDataset`.
+        batch_size: The global one, for arrays.
+        epochs: How many you plan. With it, the time to compile counts too.
+        max_seconds: Trials that do not fit into this time are left out, and named.
+        verbose: Whether to print the report.
+    """
+    if isinstance(build_model, keras.Layer) or not callable(build_model):
+        raise TypeError(
+            f"build_model is a {type(build_model).__name__}. Pass a function that makes and "
+            "compiles the model, so that each trial gets its own."
+        )
+    if not 0 < max_seconds < math.inf:
+        raise ValueError(f"max_seconds={max_seconds!r} is not valid. Pass a number above 0.")
+    epochs = optional_whole_number("epochs", epochs)
+    deadline = time.monotonic() + max_seconds
+    sample = take_sample(data, batch_size, min(max_seconds / 20, 5))
+    with contextlib.closing(Isolation(Bench(build_model, sample), deadline)) as isolation:
+        search = _Search(isolation, sample, deadline, epochs, verbose)
+        builder = getattr(build_model, "__name__", "")
+        arguments = "data" if is_batched(data) else f"*data, batch_size={sample.batch_size}"
+        advice = search.run(
+            builder if builder.isidentifier() else "build_model",
+            arguments + f", epochs={epochs}" * bool(epochs),
+        )
+    if verbose:
+        print(advice)
+    return advice
+
+
+class _Search:
+    def __init__(
+        self,
+        isolation: Isolation,
+        sample: Sample,
+        deadline: float,
+        epochs: int | None,
+        verbose: bool,
+    ) -> None:
+        self._isolation, self._sample, self._deadline = isolation, sample, deadline
+        self._epochs, self._verbose = epochs, verbose
+        self._trials: list[Trial] = []
+        self._not_tried: list[str] = []
+        self._longest = 0.0
+
+    def run(self, builder: str, arguments: str) -> Advice:
+        sample, devices = self._sample, best_devices()
+        first = Setup(device_type(devices[0]).lower())
+        quarter = sample.batch_size // 4 // sample.group * sample.group
+        # On a CPU, peak memory can only be read while it rises.
+        smaller = self._try(first, quarter, share=0.4) if first.device == "cpu" else None
+        best = alone = self._fitting(first)
+        if first.device == "gpu":
+            if not alone.setup.micro_batch_size:
+                smaller = self._try(first, quarter)
+            if alone.step_seconds < _LONGEST_STEP_TO_TRY_A_CPU:
+                best = self._better(best, self._try(Setup("cpu"), share=0.3))
+        if precision := _lower_precision(best.setup.device):
+            best = self._better(
+                best, self._try(dataclasses.replace(best.setup, precision=precision))
+            )
+        best_alone, together = best, None
+        if len(devices) > 1 and sample.batch_size >= len(devices) * sample.group:
+            start = best.setup if best.setup.device == first.device else alone.setup
+            micro = start.micro_batch_size
+            micro = micro if micro and micro * len(devices) < sample.batch_size else None
+            together = self._try(
+                dataclasses.replace(start, replicas=len(devices), micro_batch_size=micro)
+            )
+            best = self._better(best, together)
+        if best.used_xla:
+            best = self._better(best, self._try(dataclasses.replace(best.setup, xla=False)))
+        best_alone = best if best.setup.replicas == 1 else best_alone
+
+        same_kind = together if together and not together.setup.precision else None
+        limit, evidence = limits.limit_of(alone, smaller, same_kind, sample.seconds)
+        if first.device == "gpu":
+            memory = min(cuda_driver.gpu_memory()) * len(tf.config.get_visible_devices("GPU"))
+            memory //= len(devices)
+        else:
+            memory = psutil.virtual_memory().available + alone.peak_bytes
+        sound = self._isolation.isolated or first.device == "gpu"
+        noise, step = alone.noise_scale, self._step(best)
+        return Advice(
+            limit=limit,
+            evidence=evidence,
+            best=best.setup,
+            code=best.setup.code(builder, arguments),
+            seconds_per_step=step,
+            seconds_per_epoch=sample.steps_per_epoch and sample.steps_per_epoch * step,
+            input_seconds=sample.seconds,
+            trials=self._trials,
+            not_tried=self._not_tried,
+            largest_micro_batch=limits.largest_micro_batch(
+                alone, smaller if sound else None, memory, _MOST_ROWS
+            ),
+            useful_batch_size=None if noise is None else max(int(float(f"{noise:.2g}")), 1),
+            projections=project(
+                best_alone.setup.device == "gpu",
+                *(sample.batch_size, best_alone.step_seconds, sample.seconds),
+                *(best_alone.gradient_bytes, noise),
+            ),
+        )
+
+    def _fitting(self, setup: Setup) -> Trial:
+        """The trial that all others are compared with. It halves the micro-batch until one fits."""
+        group, rows = self._sample.group, self._sample.batch_size
+        while (trial := self._run(setup, self._sample.batch_size, True, 1)).problem:
+            rows = rows // 2 // group * group
+            if not trial.out_of_memory or not rows:
+                fix = "Use a smaller model." if trial.out_of_memory else "Run `tfdist doctor`."
+                fix = "Raise max_seconds." if time.monotonic() >= self._deadline - 1 else fix
+                raise RuntimeError(f"The trial on {setup} failed: {trial.problem}. {fix}")
+            setup = dataclasses.replace(setup, micro_batch_size=rows)
+        return trial
+
+    def _try(self, setup: Setup, batch_size: int | None = None, share: float = 1) -> Trial | None:
+        """Returns None where it is left out or fails. It may take `share` of the time left."""
+        rows = self._sample.batch_size if batch_size is None else batch_size
+        if not rows:
+            return None
+        if self._deadline - time.monotonic() < self._longest / 2:
+            self._not_tried.append(f"{setup}{' with a smaller batch' * bool(batch_size)}")
+            return None
+        try:
+            trial = self._run(setup, rows, False, share)
+        except Exception as error:  # A model may not take this set-up, such as its precision.
+            lines = [line for line in str(error).splitlines() if "Error" in line] or [repr(error)]
+            self._trials.append(trial := Trial(setup, rows, problem=lines[-1].strip()[:100]))
+        return None if trial.problem else trial
+
+    def _run(self, setup: Setup, rows: int, noise: bool, share: float) -> Trial:
+        if self._verbose:
+            log.info("Trying %s, with batches of %d.", setup, rows)
+        began = time.monotonic()
+        left = self._deadline - began
+        trial = self._isolation.run(setup, rows, noise * min(left / 20, 3), share * left)
+        self._trials.append(trial)
+        self._longest = max(self._longest, (time.monotonic() - began) * (not trial.problem))
+        return trial
+
+    def _step(self, trial: Trial) -> float:
+        """With the input, which is read meanwhile but may need the same cores."""
+        sample, step = self._sample, trial.step_seconds
+        if trial.setup.device == "cpu":
+            step += sample.cpu_seconds / CORES
+        return max(step, sample.seconds)
+
+    def _better(self, plainer: Trial, other: Trial | None) -> Trial:
+        def seconds(trial: Trial) -> float:
+            steps = (self._epochs or 0) * (self._sample.steps_per_epoch or 0)
+            return trial.start_seconds + steps * self._step(trial) if steps else self._step(trial)
+
+        return other if other and seconds(other) * _WORTHWHILE < seconds(plainer) else plainer
+
+
+def _lower_precision(device: str) -> str | None:
+    if keras.config.dtype_policy().name != "float32":
+        return None
+    if device == "cpu":
+        return "mixed_bfloat16"
+    details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
+    return "mixed_bfloat16" if details.get("compute_capability", (0,))[0] >= 8 else "mixed_float16"
