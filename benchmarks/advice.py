@@ -76,6 +76,8 @@ def main() -> None:
         data = data_for(case, on_gpu)
         convolves = case in ("cnn", "unet")  # Then a CPU uses no XLA anyway.
         setups = [Setup(*o) for o in options if o[3] or not (convolves and o[0] == "cpu")]
+        if case == "unet" and not on_gpu:
+            setups = list(dict.fromkeys([setups[0], advice[case].best]))  # bfloat16 takes minutes.
         times = {setup: seconds_per_step(setup, builders[case], data) for setup in setups}
         listed = "; ".join(f"{setup} {1e3 * step:.3g} ms" for setup, step in times.items())
         chosen = advice[case].best

@@ -24,7 +24,7 @@ def _model(*widths: int) -> keras.Model:
     return model
 
 
-def cost(seconds: float) -> None:
+def cost(seconds: float, pairs: int) -> None:
     """A machine's speed drifts by more than the cost, so the saves themselves are timed too."""
     model = _model(1024, 4608, 4608, 1)
     x = np.random.default_rng(0).normal(size=(1024, 1024)).astype("float32")
@@ -37,7 +37,7 @@ def cost(seconds: float) -> None:
     fit(1)
     epochs = max(round(seconds / fit(1)), 1)
     print(f"{model.count_params() * 4 / 1e6:.0f} MB of weights, and Adam's twice that")
-    for _ in range(2):
+    for _ in range(pairs):
         with tempfile.TemporaryDirectory() as folder:
             plain, saving = fit(epochs), fit(epochs, Checkpoint(folder))
             saves = int(max(Path(folder).iterdir()).suffixes[0][1:])
@@ -75,6 +75,8 @@ def resuming() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=90, help="of each timed run")
+    parser.add_argument("--seconds", type=float, default=150, help="of each timed run")
+    parser.add_argument("--pairs", type=int, default=1, help="of runs without and with saves")
+    options = parser.parse_args()
     resuming()
-    cost(parser.parse_args().seconds)
+    cost(options.seconds, options.pairs)

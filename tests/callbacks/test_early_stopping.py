@@ -1,4 +1,5 @@
 import math
+import types
 
 import keras
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 import tfdist
 from tests.support import assert_replicas_agree, build_on, one_weight, weight_of
-from tfdist.callbacks import EarlyStopping, Warmup
+from tfdist.callbacks import EarlyStopping, Warmup, early_stopping
 
 ONES = np.ones((4, 1), "float32")  # One step an epoch, which lowers the weight by 1.
 
@@ -70,3 +71,26 @@ def test_a_missing_monitor_is_an_error(run):
         run([0], EarlyStopping())
     with pytest.raises(ValueError, match=r"monitor='val_acc' does not exist.*'val_mae'"):
         run([0], EarlyStopping("val_acc"), validation_data=(ONES, ONES))
+
+
+ONES = np.ones((4, 1), "float32")
+
+
+@pytest.mark.parametrize("fit", [tfdist.fit, keras.Sequential.fit])
+def test_a_target_and_validation_that_skips_epochs(fit):
+    model = one_weight(keras.optimizers.SGD(1.0))  # After epoch n, the validation loss is -n.
+    options = {"epochs": 20, "validation_data": (ONES, ONES), "validation_freq": 2, "verbose": 0}
+    history = fit(model, ONES, ONES, callbacks=[EarlyStopping(target=-5, min_delta=9)], **options)
+    assert len(history.epoch) == 6 and weight_of(model) == -6
+    with pytest.raises(ValueError, match="needs validation"):
+        fit(model, ONES, ONES, callbacks=[EarlyStopping()], verbose=0)
+
+
+@pytest.mark.parametrize("fit", [tfdist.fit, keras.Sequential.fit])
+def test_a_time_budget_ends_an_epoch(fit, monkeypatch):
+    model = one_weight(keras.optimizers.SGD(1.0))
+    clock = types.SimpleNamespace(monotonic=lambda: int(model.optimizer.iterations))
+    monkeypatch.setattr(early_stopping, "time", clock)
+    ones, budget = np.ones((2000, 1)), EarlyStopping("loss", max_seconds=100)
+    history = fit(model, ones, ones, batch_size=1, epochs=9, callbacks=[budget], verbose=0)
+    assert history.epoch == [0] and 100 <= -weight_of(model) < 1000

@@ -122,5 +122,63 @@ def test_what_it_cannot_do_is_an_error():
         )
     with pytest.raises(ValueError, match="needs the length of an epoch"):
         tfdist.fit(build_on(1, mlp), iter([(cases.X, cases.Y)]), callbacks=[Warmup(8)])
-    with pytest.raises(RuntimeError, match=r"Call tfdist\.fit"):
+    with pytest.raises(RuntimeError, match="Pass it the global one as batch_size="):
         build_on(None, mlp).fit(cases.X, cases.Y, callbacks=[Warmup(8)])
+
+
+def stock_steps(optimizer, callbacks, replicas, **options):
+    model = build_on(replicas, lambda: one_weight(optimizer(), **options))
+    history = model.fit(ONES, ONES, epochs=3, callbacks=callbacks, **OPTIONS)
+    return model, history.history
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_under_stock_fit(replicas):
+    warmup = Warmup(1, steps=3, batch_size=4)
+    model, history = stock_steps(lambda: optimizers.SGD(0.1, momentum=0.5), [warmup], replicas)
+    velocities = 2 - 0.5 ** np.arange(6)
+    assert weight_of(model) == pytest.approx(-0.1 * velocities @ [1, 2, 3, 4, 4, 4])
+    assert history["learning_rate"] == pytest.approx([0.2, 0.4, 0.4])
+
+
+def test_under_stock_fit_with_schedules_and_several_steps_a_call():
+    scheduler = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 if epoch else 1.0)
+    callbacks = [scheduler, Warmup(1, steps=3, batch_size=4)]
+    model, _ = stock_steps(lambda: optimizers.SGD(1.0), callbacks, None, steps_per_execution=2)
+    assert weight_of(model) == pytest.approx(-(2 + 2) - 0.1 * 4 * 4)
+    schedule = optimizers.schedules.PiecewiseConstantDecay([1], [1.0, 0.1])
+    model, _ = stock_steps(lambda: optimizers.SGD(schedule), callbacks[1:], None)
+    assert weight_of(model) == pytest.approx(-(1 + 2) - 0.1 * (3 + 4 + 4 + 4))
+
+
+def test_an_interrupted_stock_fit_leaves_nothing_scaled():
+    model = build_on(None, lambda: one_weight(optimizers.SGD(1.0)))
+    crash = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(ONES, ONES, callbacks=[Warmup(1, 0, batch_size=4), crash], **OPTIONS)
+    model.fit(ONES, ONES, **OPTIONS)
+    assert weight_of(model) == pytest.approx(-4 - 4 - 1 - 1)
+
+
+@pytest.mark.parametrize("fit", [tfdist.fit, keras.Sequential.fit])
+def test_weight_decay_follows_the_rows(fit):
+    options = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
+    model = build_on(1, lambda: mlp(optimizers.AdamW(0.01, weight_decay=0.5)))
+    reference = build_on(None, lambda: mlp(optimizers.AdamW(0.02, 1.0, 0.9**4, 0.999**4, 5e-8)))
+    fit(model, cases.X, cases.Y, callbacks=[Warmup(2, 0, batch_size=8)], **options)
+    reference.fit(cases.X, cases.Y, **options)
+    assert_close(model.get_weights(), reference.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("warmup", "warning"),
+    [
+        (Warmup(1, epochs=3), "has 6 steps to go, but this fit has only 4"),
+        (Warmup(1, epochs=1, useful_batch_size=3), "past the useful batch size (3)"),
+        (Warmup(1, epochs=2), None),
+    ],
+)
+def test_warnings(warmup, warning, caplog):
+    steps_taken(lambda: optimizers.SGD(1.0), [warmup], epochs=2)
+    warned = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+    assert [warning in each for each in warned] == [True] * bool(warning)

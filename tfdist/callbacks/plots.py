@@ -126,8 +126,8 @@ def write(figure: Any, path: str) -> None:
 
 
 def _panels(names: Sequence[str], across: str) -> tuple[Any, list[Any]]:
-    columns = min(len(names), _COLUMNS)
-    rows = -(-len(names) // columns)
+    rows = -(-len(names) // _COLUMNS)
+    columns = -(-len(names) // rows)
     size = max(3.3 * columns, 5), 2.7 * rows + 0.5
     figure = require("matplotlib.figure", "plots").Figure(size, layout="constrained")
     panels = [figure.add_subplot(rows, columns, place + 1) for place in range(len(names))]

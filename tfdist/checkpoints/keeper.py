@@ -22,6 +22,7 @@ from tfdist.training.run import Run
 # By default, saving takes about one part in a hundred of the time, within these bounds.
 _PARTS = 100
 _LEAST_SECONDS, _MOST_SECONDS = 10, 600
+_BYTES_PER_SECOND = 500e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Keeper:
             self._state.move_to(self._stored)
             self._announce()
         self._saved_place, self._saved_time = self._place(), time.monotonic()
-        self._pause_seconds = 0.0
+        self._pause_seconds = self._state.size / _BYTES_PER_SECOND  # Until one has been timed.
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Keeper]:

@@ -25,7 +25,9 @@ class RunState:
     def __init__(self, run: Run, identity: Identity, history: History) -> None:
         self._run, self._identity, self._history = run, identity, history
         self._callbacks = CallbackStates(run.callbacks.callbacks)
-        self._finite_at_start = _finite(model_state.snapshot(run.model)["values"])
+        at_start = model_state.snapshot(run.model)
+        self._finite_at_start = _finite(at_start["values"])
+        self.size = sum(array.nbytes for array in model_state.arrays_in(at_start))
         self._replayed = False
 
     def snapshot(self) -> State | None:

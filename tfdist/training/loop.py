@@ -219,6 +219,10 @@ def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _padded(leaf: tf.Tensor, length: int) -> tf.Tensor:
+    if leaf.dtype == tf.float32 or "CPU" in leaf.device:
+        widths = np.zeros((len(leaf.shape), 2), np.int32)
+        widths[0, 1] = length - leaf.shape[0]
+        return tf.raw_ops.Pad(input=leaf, paddings=widths)
     # A GPU can cast to every dtype, but cannot fill every one.
     filler = tf.zeros([length - leaf.shape[0], *leaf.shape[1:]], tf.bool)
     return tf.concat([leaf, tf.cast(filler, leaf.dtype)], axis=0)

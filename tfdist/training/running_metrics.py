@@ -17,14 +17,15 @@ class RunningMetrics:
         self._model, self._variables = model, variables
         self._state = list({id(v): v for v in model.metrics_variables}.values())
         self._read, self._clear = self._results, self._clear_others
+        self._reset = self._reset_first
+        if not model.run_eagerly and _are_keras_own(model):  # A user's may reset Python values too.
+            self._reset = tf.function(self._reset_first, autograph=False).get_concrete_function()
         if not model.run_eagerly:
             self._read = tf.function(self._results, autograph=False).get_concrete_function()
             self._clear = tf.function(self._clear_others, autograph=False).get_concrete_function()
 
     def reset(self) -> None:
-        # A metric may start from another value than zero. Only one replica must hold that.
-        with ReplicaScope(self._variables, 0):
-            self._model.reset_metrics()
+        self._reset()
         if self._variables.replicas.count > 1:
             self._clear()
 
@@ -56,6 +57,11 @@ class RunningMetrics:
                 own = parts[replica :: replicas.count]
                 copy.assign(np.sum([np.zeros_like(parts[0]), *own], axis=0, dtype=parts[0].dtype))
 
+    def _reset_first(self) -> None:
+        # A metric may start from another value than zero. Only one replica must hold that.
+        with ReplicaScope(self._variables, 0):
+            self._model.reset_metrics()
+
     def _clear_others(self) -> None:
         first_other = 1 if self._variables.replicas.workers.is_chief else 0
         for variable in self._state:
@@ -67,6 +73,12 @@ class RunningMetrics:
         totals = replicas.total(list(zip(*map(self._variables.copies, self._state), strict=True)))
         with keras.StatelessScope(list(zip(self._state, totals, strict=True))):
             return dict(self._model.get_metrics_result())
+
+
+def _are_keras_own(model: keras.Model) -> bool:
+    metrics = [*model.metrics, *internals.compiled_metrics(model)]
+    resets = [model.reset_metrics, *(metric.reset_state for metric in metrics)]
+    return all(reset.__module__.startswith("keras.") for reset in resets)
 
 
 def as_python(value: Any) -> Any:

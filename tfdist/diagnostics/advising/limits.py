@@ -7,6 +7,9 @@ import dataclasses
 from tfdist.diagnostics.advising.advice import Limit
 from tfdist.diagnostics.advising.trial import Trial
 
+_PASSES_IN_AN_UPDATE = 8
+_BYTES_PER_SECOND = {"cpu": 20e9, "gpu": 1e12}
+
 
 @dataclasses.dataclass(frozen=True)
 class Line:
@@ -36,8 +39,11 @@ def limit_of(
         line = Line.through((smaller.batch_size, smaller.step_seconds), (rows, step))
     elif step < 1e-3:
         line = Line(step, 0)
-    if line.fixed > step / 2:
-        return "overhead", f"{line.fixed / step:.0%} of a step's time does not depend on its rows"
+    # The optimizer's work does not grow with the rows either, but it is arithmetic.
+    update = _PASSES_IN_AN_UPDATE * alone.gradient_bytes / _BYTES_PER_SECOND[alone.setup.device]
+    overhead = max(line.fixed - update, 0) / step
+    if overhead > 0.5:
+        return "overhead", f"{overhead:.0%} of a step's time is a fixed cost"
     if together:
         replicas = together.setup.replicas
         share = 1 - (line.fixed + line.per_row * rows / replicas) / together.step_seconds
@@ -48,7 +54,7 @@ def limit_of(
             )
     if not smaller:
         return "arithmetic", "a step takes far longer than a call does"
-    return "arithmetic", f"{1 - line.fixed / step:.0%} of a step's time grows with its rows"
+    return "arithmetic", f"{1 - overhead:.0%} of a step's time grows with its rows or its weights"
 
 
 def largest_micro_batch(alone: Trial, smaller: Trial | None, memory: int, most: int) -> int | None:

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -203,7 +204,8 @@ class _Search:
 def _lower_precision(device: str) -> str | None:
     if keras.config.dtype_policy().name != "float32":
         return None
-    if device == "cpu":
-        return "mixed_bfloat16"
+    if device == "cpu":  # Without instructions for it, it is several times slower.
+        about = Path("/proc/cpuinfo")
+        return "mixed_bfloat16" if about.exists() and "bf16" in about.read_text() else None
     details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
     return "mixed_bfloat16" if details.get("compute_capability", (0,))[0] >= 8 else "mixed_float16"

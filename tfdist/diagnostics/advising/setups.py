@@ -32,6 +32,8 @@ class Setup:
             keras.config.set_dtype_policy(policy)
         if not isinstance(model, keras.Model):
             raise TypeError(f"build_model returned {model!r}. Let it return a compiled model.")
+        if model.distribute_strategy is not strategy:
+            raise ValueError("build_model returned a model that existed. Let it make a new one.")
         if not self.xla:
             model.supports_jit = False
         return model

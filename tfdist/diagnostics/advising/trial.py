@@ -8,7 +8,7 @@ import math
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -49,17 +49,18 @@ class Bench:
         began = time.perf_counter()
         try:
             model = setup.build(self.build_model)
-            with _restoring(model) as restore:
-                trial = self._timed(model, setup, batch_size, began)
-                if noise_seconds and not trial.problem:
-                    restore()
-                    steps = int(noise_seconds / trial.step_seconds)
-                    with contextlib.suppress(tf.errors.ResourceExhaustedError):  # It is eager.
-                        noise = measure_noise_scale(model, setup, self.sample, steps)
-                        trial = dataclasses.replace(trial, noise_scale=noise)
-                return trial
+            untrained = [(each, each.numpy()) for each in model.weights] if noise_seconds else []
+            trial = self._timed(model, setup, batch_size, began)
         except tf.errors.ResourceExhaustedError:
             return Trial(setup, batch_size, problem="out of memory", out_of_memory=True)
+        if noise_seconds and not trial.problem:
+            for variable, value in untrained:
+                variable.assign(value)
+            steps = int(noise_seconds / trial.step_seconds)
+            with contextlib.suppress(tf.errors.ResourceExhaustedError):  # It runs eagerly.
+                noise = measure_noise_scale(model, setup, self.sample, steps)
+                trial = dataclasses.replace(trial, noise_scale=noise)
+        return trial
 
     def _timed(self, model: keras.Model, setup: Setup, batch_size: int, began: float) -> Trial:
         data = self.sample.as_input(batch_size)
@@ -110,23 +111,6 @@ class Bench:
             gradient_bytes=sum(w.numpy().nbytes for w in model.trainable_weights),
             peak_bytes=_peak_bytes(setup),
         )
-
-
-@contextlib.contextmanager
-def _restoring(model: keras.Model) -> Iterator[Callable[[], None]]:
-    """The builder may have used layers or an optimizer that the user still holds."""
-    optimizer = getattr(model, "optimizer", None)
-    variables = [*model.variables, *getattr(optimizer, "variables", ())]
-    values = {id(variable): variable.numpy() for variable in variables}
-
-    def restore() -> None:
-        for variable in variables:
-            variable.assign(values[id(variable)])
-
-    try:
-        yield restore
-    finally:
-        restore()
 
 
 def _peak_bytes(setup: Setup) -> int:
