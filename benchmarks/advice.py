@@ -70,14 +70,12 @@ def main() -> None:
         advice[case] = tfdist.advise(builders[case], data_for(case, on_gpu))
         print(f"\n{case}: advise took {time.monotonic() - began:.0f} s\n", flush=True)
     for case in cases:
-        # On a CPU, a U-Net's step takes hundreds of times as long as on a GPU.
         devices = ["gpu"] * on_gpu + ["cpu"] * (not on_gpu or case != "unet")
         options = itertools.product(devices, [1], (None, "mixed_bfloat16"), (True, False))
-        data = data_for(case, on_gpu)
-        convolves = case in ("cnn", "unet")  # Then a CPU uses no XLA anyway.
-        setups = [Setup(*o) for o in options if o[3] or not (convolves and o[0] == "cpu")]
-        if case == "unet" and not on_gpu:
-            setups = list(dict.fromkeys([setups[0], advice[case].best]))  # bfloat16 takes minutes.
+        data, setups = data_for(case, on_gpu), list(itertools.starmap(Setup, options))
+        if case in ("cnn", "unet"):  # A CPU uses no XLA for these, and bfloat16 takes it minutes.
+            setups = [each for each in setups if each.device == "gpu" or each == Setup("cpu")]
+        setups = list(dict.fromkeys([*setups, advice[case].best]))
         times = {setup: seconds_per_step(setup, builders[case], data) for setup in setups}
         listed = "; ".join(f"{setup} {1e3 * step:.3g} ms" for setup, step in times.items())
         chosen = advice[case].best

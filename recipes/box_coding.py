@@ -28,6 +28,9 @@ def decode(centre: np.ndarray, sides: np.ndarray, threshold: float = 0.35) -> np
     score = centre[..., 0]
     around = np.lib.stride_tricks.sliding_window_view(np.pad(score, 1), (3, 3)).max((-2, -1))
     peaks = (score >= around) & (score > threshold)
+    above, left = (np.roll(peaks, 1, axis) for axis in (0, 1))
+    above[0], left[:, 0] = False, False
+    peaks &= ~(above | left)  # Of equal neighbours, one is enough.
     points, distances = _points(len(score))[peaks], np.exp(sides[peaks])
     boxes = np.concatenate([points - distances[:, :2], points + distances[:, 2:]], -1)
     return boxes[np.argsort(-score[peaks])].clip(0, len(score) * STRIDE)

@@ -13,12 +13,15 @@ import tensorflow as tf
 from absl import app, flags
 
 import tfdist
+from tfdist import platforms
 
 _VIRTUAL_DEVICES = flags.DEFINE_integer(
     "virtual_devices", None, "Splits one device into this many.", lower_bound=1
 )
 _SEED = flags.DEFINE_integer("seed", 0, "Seeds the weights, the order and dropout.", lower_bound=0)
-_OUTPUT = flags.DEFINE_string("output", "runs", "The folder for pictures.")
+_OUTPUT = flags.DEFINE_string(
+    "output", None, "The folder to write to: the platform's, or else runs."
+)
 
 
 def run(main: Callable[[], None]) -> None:
@@ -35,8 +38,9 @@ def seed() -> int:
 
 
 def strategy(replicas: int) -> tf.distribute.Strategy:
-    """Takes every GPU, or else `replicas` virtual CPUs. It also sets the seed."""
-    if _VIRTUAL_DEVICES.value or not tf.config.list_physical_devices("GPU"):
+    """Takes a TPU, a cluster or every GPU, or else `replicas` virtual CPUs, and sets the seed."""
+    alone = not (platforms.find_cluster() or platforms.tpu.is_present())
+    if _VIRTUAL_DEVICES.value or (alone and not tf.config.list_physical_devices("GPU")):
         tfdist.virtual_devices(_VIRTUAL_DEVICES.value or replicas)
     chosen = tfdist.get_strategy()
     keras.utils.set_random_seed(seed())
@@ -44,7 +48,13 @@ def strategy(replicas: int) -> tf.distribute.Strategy:
 
 
 def output(name: str = "") -> str:
-    return os.path.join(os.path.expanduser(_OUTPUT.value), name).rstrip("/")
+    folder = _OUTPUT.value or platforms.folders().logs or "runs"
+    return os.path.join(os.path.expanduser(folder), name).rstrip("/")
+
+
+def folder_for(kind: str) -> str | None:
+    """None leaves it to the platform."""
+    return None if platforms.folders().logs and not _OUTPUT.value else output(kind)
 
 
 def write_picture(figure: Any, path: str) -> None:

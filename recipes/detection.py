@@ -158,8 +158,12 @@ def main() -> None:
         seen, held_out = load(
             given.folder or folder, batch_size, given.tile_size, given.tiles_per_image
         )
-        callbacks = [ProgressPlot(command.output("detection-curves.png"))]
+        callbacks: list[Any] = [ProgressPlot(command.output("detection-curves.png"))]
+        if given.keep:
+            callbacks.append(tfdist.callbacks.Checkpoint(command.folder_for("checkpoints")))
         model = train(seen, held_out, strategy, given.epochs, callbacks)
+        if given.keep:
+            tfdist.export(model, command.folder_for("model"))
         precision, recall = score(model, held_out, command.output("detection-boxes.png"))
     if tfdist.is_chief():
         print(f"Held-out precision {precision:.2f} and recall {recall:.2f}, at an IoU of 0.5")
@@ -172,4 +176,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("tiles_per_image", 128, "In each epoch.", lower_bound=1)
     flags.DEFINE_integer("batch_size", BASE_BATCH_SIZE, "Tiles for each replica.", lower_bound=1)
     flags.DEFINE_integer("epochs", 40, "The most epochs to train for.", lower_bound=1)
+    flags.DEFINE_bool("keep", False, "Whether to save, resume and export the model.")
     command.run(main)

@@ -150,3 +150,48 @@ def test_what_a_checkpoint_reads():
     lasting = internals.lasting_attributes(keras.callbacks.EarlyStopping())
     assert "wait" in lasting and not {"_model", "params", "min_delta"} & lasting.keys()
     assert set(internals.lasting_attributes(keras.callbacks.TensorBoard()).values()) == {0}
+
+
+def test_an_adjusted_optimizer_is_put_back():
+    optimizer = optimizers.SGD(0.5, momentum=0.9)
+    with internals.adjusted(optimizer, 4.0, {"momentum": 0.1}):
+        assert (float(optimizer.learning_rate), optimizer.momentum) == (2, 0.1)
+    assert (float(optimizer.learning_rate), optimizer.momentum) == (0.5, 0.9)
+
+
+def test_the_arguments_of_a_stock_fit():
+    seen = []
+    look = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: seen.append(internals.stock_fit_argument("initial_epoch"))
+    )
+    mlp().fit(np.ones((1, 4)), np.ones((1, 2)), initial_epoch=3, verbose=0, callbacks=[look])
+    assert seen == [3] and internals.stock_fit_argument("initial_epoch") is None
+
+
+def test_random_state_is_kept():
+    def draws(between):
+        keras.utils.set_random_seed(1)
+        keras.random.normal(())
+        with internals.keeping_random_state():
+            between()
+        return float(keras.random.normal(())), np.random.rand()
+
+    assert draws(lambda: (keras.random.normal(()), np.random.rand())) == draws(lambda: None)
+
+
+def test_a_replica_view_writes_to_one_copy():
+    with (strategy := tfdist.mirrored(2)).scope():
+        variable = tf.Variable(0, dtype=tf.int64, aggregation=tf.VariableAggregation.SUM)
+
+    def write():
+        replica = tf.distribute.get_replica_context()
+        view = internals.replica_view(variable, replica)
+        view.assign(tf.cast(replica.replica_id_in_sync_group, tf.int64) + 1)
+
+    tf.function(lambda: strategy.run(write), autograph=False)()
+    assert [int(copy) for copy in variable.values] == [1, 2]
+
+
+def test_a_device_plugin_is_looked_for():
+    with pytest.raises((OSError, tf.errors.NotFoundError)):
+        internals.load_device_plugin(__file__)

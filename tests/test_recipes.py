@@ -2,11 +2,20 @@ import gzip
 import re
 import sys
 
+import keras
 import numpy as np
 import pytest
 
 import tfdist
-from recipes import image_data, rotations
+from recipes import (
+    autoregression,
+    box_coding,
+    bundled,
+    detection,
+    image_data,
+    rotations,
+    segmentation,
+)
 from tests.data.support import in_order
 from tests.support import ROOT, integers, python
 
@@ -93,6 +102,9 @@ def test_a_missing_extra_is_named(monkeypatch):
         image_data.load("digits")
 
 
+PICTURES = {"crash_and_resume": 1, "segmentation_at_scale": 4, "why_a_gpu_can_be_slower": 1}
+
+
 @pytest.mark.processes
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
 def test_notebooks_run(path):
@@ -100,7 +112,9 @@ def test_notebooks_run(path):
     import nbformat
 
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=path.parent, timeout=300)
-    assert notebook.cells[-1].outputs
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    pictures = sum("image/png" in output.get("data", ()) for output in outputs)
+    assert notebook.cells[-1].outputs and pictures >= PICTURES.get(path.stem, 0)
 
 
 @pytest.mark.processes
@@ -108,3 +122,53 @@ def test_the_readmes_example_learns():
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     result = python("-c", example + "print(max(history.history['val_accuracy']))")
     assert float(result.stdout.splitlines()[-1]) > 0.85
+
+
+def write_folder_of_masks(folder):
+    images, masks = bundled.brain_slices()
+    for kind, arrays in (("images", images), ("masks", masks * 100)):
+        (folder / kind).mkdir()
+        for index in range(40, 100, 6):
+            keras.utils.save_img(
+                folder / kind / f"{index}.png", arrays[index].repeat(3, -1), scale=False
+            )
+
+
+def test_segmentation_takes_a_folder_with_colour_coded_masks(tmp_path):
+    write_folder_of_masks(tmp_path)
+    task = segmentation.Task(tmp_path, 16, [(v, v, v) for v in (0, 100, 200)], width=4)
+    result = segmentation.train(task, tfdist.one_device(), 25, str(tmp_path / "plot.png"))
+    assert result.model.output_shape == (None, 16, 16, 3) and result.mean_iou > 0.35
+    with pytest.raises(ValueError, match="must hold the folders images and masks"):
+        segmentation.Task(tmp_path / "images").load(1)
+
+
+def test_boxes_survive_their_coding_and_mirroring():
+    boxes = np.array([[3, 5, 20, 30, 0], [40, 30, 62, 44, 0]], "float32")
+    tile = np.zeros((64, 64, 1))
+    tile[5:30, 3:20] = 1
+    for seed in range(6):
+        flipped, moved = detection.mirror(tile, boxes, seed)
+        left, top, right, bottom = moved[0, :4].astype(int)
+        assert flipped[top:bottom, left:right].sum() == tile.sum()
+        found = box_coding.decode(*box_coding.encode(moved, 64))
+        assert box_coding.count_matches(found, moved, least_iou=0.99) == len(found) == 2
+
+
+def test_detection_learns(tmp_path):
+    detection.write_nuclei(tmp_path)
+    seen, held_out = detection.load(tmp_path, 8)
+    assert not set(seen.column("path")) & set(held_out.column("path"))
+    model = detection.train(seen, held_out, tfdist.one_device(), epochs=5)
+    assert min(detection.score(model, held_out, str(tmp_path / "boxes.png"))) > 0.5
+
+
+def test_autoregression_on_sunspots_from_a_csv(tmp_path):
+    lines = [f"{1700 + year};{count}" for year, count in enumerate(bundled.sunspots())]
+    (tmp_path / "a.csv").write_text("\n".join(["Year;Spots", *lines]))
+    seen, held_out = autoregression.windows(autoregression.read(str(tmp_path / "a.csv"), "spots"))
+    with tfdist.one_device().scope():
+        model = autoregression.build_model()
+    tfdist.fit(model, seen, epochs=100, verbose=0)
+    error, naive, _ = autoregression.score(model, held_out)
+    assert error < 0.85 * naive

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tfdist import callbacks, data, testing
     from tfdist.diagnostics.advising import advise
+    from tfdist.exporting import export
+    from tfdist.platforms import is_chief, log_dir
     from tfdist.strategies import (
         get_strategy,
-        is_chief,
         mirrored,
         multi_worker,
         one_device,
+        tpu,
         virtual_devices,
     )
     from tfdist.training import evaluate, fit, predict
@@ -24,14 +26,17 @@ __all__ = [
     "callbacks",
     "data",
     "evaluate",
+    "export",
     "fit",
     "get_strategy",
     "is_chief",
+    "log_dir",
     "mirrored",
     "multi_worker",
     "one_device",
     "predict",
     "testing",
+    "tpu",
     "virtual_devices",
 ]
 
@@ -39,7 +44,10 @@ _SUBPACKAGES = ("callbacks", "data", "testing")
 _HOMES = {
     "advise": "diagnostics.advising",
     "evaluate": "training",
+    "export": "exporting",
     "fit": "training",
+    "is_chief": "platforms",
+    "log_dir": "platforms",
     "predict": "training",
 }
 

@@ -9,6 +9,7 @@ import sys
 
 # Set for workers that take turns on one GPU, where NCCL does not run.
 SHARED_GPU_VARIABLE = "TFDIST_SHARED_GPU"
+SHARING = {SHARED_GPU_VARIABLE: "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 
 def gpu_memory() -> list[int]:

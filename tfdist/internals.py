@@ -17,7 +17,8 @@ from keras.src.backend.common import global_state
 from keras.src.trainers import data_adapters
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config
+from tensorflow.python.framework import config, load_library
+from tensorflow.python.ops import resource_variable_ops
 
 from tfdist.optimizers import unwrapped
 
@@ -48,6 +49,11 @@ def outside_keras_scope() -> Iterator[None]:
 
 def devices_are_set_up() -> bool:
     return context.context()._context_handle is not None
+
+
+def load_device_plugin(path: str) -> None:
+    load_library.load_pluggable_device_library(path)
+    context.context().reinitialize_physical_devices()
 
 
 def multi_worker_strategy(resolver: Any, options: Any, devices: Sequence[str]) -> Any:
@@ -116,6 +122,19 @@ def call_with_captures(
 def stored_variable(variable: keras.Variable) -> tf.Variable:
     """The TensorFlow variable behind a Keras one, whatever Keras scopes are open."""
     return variable._value
+
+
+def replica_view(variable: tf.Variable, replica: tf.distribute.ReplicaContext) -> tf.Variable:
+    """A plain variable on that replica's copy, whose writes the strategy does not aggregate."""
+    with replica:
+        handle = variable.handle
+    return resource_variable_ops.BaseResourceVariable(
+        trainable=False,
+        shape=variable.shape,
+        dtype=variable.dtype,
+        handle=handle,
+        unique_id=variable._unique_id,  # By which an optimizer knows it.
+    )
 
 
 def variable_strategy(variable: keras.Variable) -> tf.distribute.Strategy | None:

@@ -24,7 +24,6 @@ def scaled_settings(settings: Mapping[str, float], rule: Rule, kappa: float) -> 
 
     Decay rates become `beta ** kappa`. That agrees with Malladi's `1 - kappa * (1 - beta)` to first
     order and never turns negative. For a weight EMA it is the rule of Busbridge et al. 2023.
-    Keras multiplies the weight decay by the rate, and that product must grow as `kappa` does.
     """
     scaled = {}
     for name, value in settings.items():
@@ -32,8 +31,6 @@ def scaled_settings(settings: Mapping[str, float], rule: Rule, kappa: float) -> 
             scaled[name] = value**kappa
         elif rule == "sqrt" and name == "epsilon":
             scaled[name] = value / math.sqrt(kappa)
-        elif rule == "sqrt" and name == "weight_decay":
-            scaled[name] = value * math.sqrt(kappa)
     return {name: value for name, value in scaled.items() if value != settings[name]}
 
 

@@ -161,10 +161,10 @@ def test_an_interrupted_stock_fit_leaves_nothing_scaled():
 
 
 @pytest.mark.parametrize("fit", [tfdist.fit, keras.Sequential.fit])
-def test_weight_decay_follows_the_rows(fit):
+def test_adamw_in_either_fit(fit):
     options = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
     model = build_on(1, lambda: mlp(optimizers.AdamW(0.01, weight_decay=0.5)))
-    reference = build_on(None, lambda: mlp(optimizers.AdamW(0.02, 1.0, 0.9**4, 0.999**4, 5e-8)))
+    reference = build_on(None, lambda: mlp(optimizers.AdamW(0.02, 0.5, 0.9**4, 0.999**4, 5e-8)))
     fit(model, cases.X, cases.Y, callbacks=[Warmup(2, 0, batch_size=8)], **options)
     reference.fit(cases.X, cases.Y, **options)
     assert_close(model.get_weights(), reference.get_weights())

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tfdist
 from tests.support import ON_GPU, python
 from tfdist import cuda_driver
-from tfdist.platforms.cluster import find_cluster
+from tfdist.platforms import find_cluster
 from tfdist.strategies import devices as device_setup
 
 
@@ -134,7 +134,7 @@ def test_no_cluster(monkeypatch, text):
 )
 def test_a_malformed_cluster_is_never_one_device(monkeypatch, text):
     monkeypatch.setenv("TF_CONFIG", text)
-    with pytest.raises(ValueError, match=r"TF_CONFIG=.* is not valid"):
+    with pytest.raises(ValueError, match=r"TF_CONFIG (is not valid|makes this process)"):
         tfdist.get_strategy()
 
 

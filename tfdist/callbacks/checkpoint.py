@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import keras
 
+from tfdist import platforms
 from tfdist.arguments import one_of, optional_whole_number
 from tfdist.checkpoints.keeper import Keeper, Options
 from tfdist.checkpoints.run_state import History
@@ -25,7 +26,7 @@ class Checkpoint(keras.callbacks.Callback):
     checkpoints of its own.
 
     Args:
-        directory: A local or remote folder. Only the chief needs to reach it.
+        directory: A local or remote folder, by default the platform's. Only the chief needs it.
         every_steps: Saves after every so many steps, as well.
         every_seconds: The time between saves, or None for no saves by time. "auto" takes 100 times
             what a save costs, from 10 seconds up to 10 minutes.
@@ -42,8 +43,8 @@ class Checkpoint(keras.callbacks.Callback):
         if_different: Literal["refuse", "new"] = "refuse",
     ) -> None:
         super().__init__()
-        if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-            raise ValueError(f"directory={directory!r} is not valid. Pass a folder's path.")
+        default = platforms.folders().checkpoints
+        self.directory = storage.folder_path(platforms.folder_or(default, directory))
         if every_seconds not in ("auto", None) and not (
             isinstance(every_seconds, int | float) and 0 < every_seconds < math.inf
         ):
@@ -52,8 +53,6 @@ class Checkpoint(keras.callbacks.Callback):
                 "Pass a number above 0, 'auto' or None."
             )
         one_of("if_different", if_different, ("refuse", "new"))
-        folder = storage.as_path(directory)
-        self.directory = folder if storage.is_remote(folder) else os.path.abspath(folder)
         every_steps = optional_whole_number("every_steps", every_steps)
         self._options = Options(self.directory, every_steps, every_seconds, if_different)
         self._history: History | None = None

@@ -10,13 +10,13 @@ from typing import Any
 
 import keras
 
-import tfdist
+from tfdist import platforms
 from tfdist.callbacks import plots
 from tfdist.data.files import storage
 from tfdist.optimizers import current_rate
 from tfdist.training.epoch_logs import RATE
 
-_DEFAULT_FILE = "progress.png"
+_FILE = "progress.png"
 _PARTS = 30  # Drawing takes at most one part of the time in so many.
 _FIRST_SECONDS = 2
 
@@ -28,7 +28,7 @@ class ProgressPlot(keras.callbacks.Callback):
 
     Args:
         path: The picture to write, such as "run.png". By default the plot is shown live in a
-            notebook, and written to "progress.png" elsewhere.
+            notebook, and elsewhere written to "progress.png", among the platform's logs if any.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
@@ -52,7 +52,7 @@ class ProgressPlot(keras.callbacks.Callback):
         """
         plots.check(path)
         figure = plots.against_time({name: run.curves for name, run in runs.items()}, metric)
-        if path and tfdist.is_chief():
+        if path and platforms.is_chief():
             plots.write(figure, storage.as_path(path))
         return figure
 
@@ -90,12 +90,12 @@ class ProgressPlot(keras.callbacks.Callback):
 
     def _draw(self) -> None:
         self._read_marks()
-        if not tfdist.is_chief() or not self.curves.epochs:
+        if not platforms.is_chief() or not self.curves.epochs:
             return
         started = time.monotonic()
         figure = plots.by_epoch(self.curves)
         if self._display:
             self._display.show(figure)
         if self.path or not self._display:
-            plots.write(figure, self.path or _DEFAULT_FILE)
+            plots.write(figure, self.path or os.path.join(platforms.folders().logs or "", _FILE))
         self._next_drawing = started + _PARTS * (time.monotonic() - started)

@@ -226,8 +226,6 @@ class Warmup(keras.callbacks.Callback):
 
 
 def _settings(optimizer: Any) -> dict[str, float]:
-    names = [*scaling.DECAY_RATES, "epsilon", "weight_decay"] + ["ema_momentum"] * bool(
-        optimizer.use_ema
-    )
+    names = [*scaling.DECAY_RATES, "epsilon"] + ["ema_momentum"] * bool(optimizer.use_ema)
     values = {name: getattr(optimizer, name, None) for name in names}
     return {name: value for name, value in values.items() if isinstance(value, float)}

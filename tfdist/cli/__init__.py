@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 
 import tfdist
-from tfdist.cli import doctor, launch
+from tfdist.cli import doctor, launch, vertex
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     launch.add_to(commands)
     doctor.add_to(commands)
+    vertex.add_to(commands)
     options = parser.parse_args(arguments)
     exit_code: int = options.run(options)
     return exit_code

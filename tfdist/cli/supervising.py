@@ -42,14 +42,20 @@ def exit_on_signals() -> None:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
-def supervise(name: str, attempt: Callable[[], Failure | None], max_restarts: int) -> int:
+def supervise(
+    name: str,
+    attempt: Callable[[], Failure | None],
+    max_restarts: int,
+    is_retried: Callable[[Failure], bool] = bool,
+) -> int:
     """Returns the exit code."""
     exit_on_signals()
     restarts = 0
     while failure := attempt():
         say(name, str(failure))
-        if restarts == max_restarts:
-            say(name, "All workers were stopped" + (", with no restart left." if restarts else "."))
+        if restarts == max_restarts or not is_retried(failure):
+            used_up = ", with no restart left" * (0 < restarts == max_restarts)
+            say(name, f"All workers were stopped{used_up}.")
             return failure.exit_code
         restarts += 1
         say(name, f"Starting all workers again (restart {restarts} of {max_restarts}).")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tfdist.diagnostics.doctor import MARK
 from tfdist.diagnostics.findings import Finding
-from tfdist.platforms.cluster import find_cluster
+from tfdist.platforms import find_cluster
 
 _CUDA = "Check nvidia-smi, and install the CUDA libraries: pip install 'tensorflow[and-cuda]'."
 _REPLACE = "Reinstall TensorFlow, or try TF_ENABLE_ONEDNN_OPTS=0."

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from tfdist import cuda_driver, installation
 from tfdist.diagnostics.findings import Finding
 from tfdist.launch.local import run_workers
-from tfdist.platforms.cluster import find_cluster
+from tfdist.platforms import find_cluster
 
 SECONDS_PER_CHECK = 180.0
 MARK = "tfdist-doctor "

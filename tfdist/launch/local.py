@@ -71,9 +71,12 @@ def started(
 
 
 def watch(
-    group: Sequence[Worker], timeout: float = math.inf, frozen_after: float = FROZEN_AFTER
+    group: Sequence[Worker],
+    timeout: float = math.inf,
+    frozen_after: float = FROZEN_AFTER,
+    ends_with: Worker | None = None,
 ) -> Failure | None:
-    """Waits until all have succeeded, or it is known whose failure came first."""
+    """Waits until all or `ends_with` have succeeded, or it is known whose failure came first."""
     signs = vitals.Vitals(group, frozen_after)
     running, victims = list(group), []
     began = last_reading = time.monotonic()
@@ -90,6 +93,8 @@ def watch(
                     return failure
                 victims.append(failure)
                 patience_ends = min(patience_ends, time.monotonic() + _SECONDS_FOR_THE_CULPRIT)
+        if ends_with and ends_with.process.returncode == 0:
+            break
         now, frozen = time.monotonic(), None
         if now - last_reading >= vitals.SECONDS_BETWEEN_READINGS:
             last_reading, frozen = now, signs.find_frozen()

@@ -7,17 +7,17 @@ import dataclasses
 import json
 import os
 import socket
-from typing import TypeVar
 
 from tfdist import cuda_driver
-
-T = TypeVar("T")
+from tfdist.platforms.cluster import part_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Allotment:
     environment: dict[str, str]
     cores: list[int]
+    address: str
+    folder: str | None = None  # To start in.
 
 
 def allot(workers: int) -> list[Allotment]:
@@ -27,7 +27,7 @@ def allot(workers: int) -> list[Allotment]:
     gpus = _visible_gpus()
     allotments = []
     for index in range(workers):
-        own_cores = _part(cores, index, workers)
+        own_cores = part_of(cores, index, workers)
         task = {"type": "worker", "index": index}
         environment = {
             "PYTHONUNBUFFERED": "1",
@@ -38,19 +38,11 @@ def allot(workers: int) -> list[Allotment]:
             "no_grpc_proxy": "127.0.0.1",
         }
         if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(_part(gpus, index, workers))
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(part_of(gpus, index, workers))
         if 0 < len(gpus) < workers:
-            environment.update(
-                {cuda_driver.SHARED_GPU_VARIABLE: "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-            )
-        allotments.append(Allotment(environment, own_cores))
+            environment.update(cuda_driver.SHARING)
+        allotments.append(Allotment(environment, own_cores, addresses[index]))
     return allotments
-
-
-def _part(items: list[T], index: int, parts: int) -> list[T]:
-    """Parts are of one size, as replicas must be. Where items are too few, workers share them."""
-    size = len(items) // parts
-    return items[index * size : (index + 1) * size] or [items[index % len(items)]]
 
 
 def _visible_gpus() -> list[str]:

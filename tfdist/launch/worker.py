@@ -44,6 +44,7 @@ class Worker:
                 **environment,
                 pulse.FILE_VARIABLE: str(self._pulse_file),
             },
+            cwd=allotment.folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfdist import cuda_driver
 from tfdist.arguments import whole_number
 from tfdist.backend import require_tensorflow_backend
+from tfdist.platforms.cluster import part_of
 
 # The rest is for CUDA's own context and libraries.
 _SHARE_OF_GPU_MEMORY = 0.8
@@ -55,6 +56,16 @@ def prepare_split_gpus() -> None:
     split = len(_logical_devices("GPU")) > len(tf.config.get_visible_devices("GPU"))
     if split and _CUBLASLT_FLAG not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} --{_CUBLASLT_FLAG}=false".strip()
+
+
+def take_share_of_gpus(index: int, parts: int) -> None:
+    """For workers that see the same GPUs. Where those are too few, they take turns on one."""
+    gpus = tf.config.get_visible_devices("GPU")
+    if parts == 1 or not gpus:
+        return
+    tf.config.set_visible_devices(part_of(gpus, index, parts), "GPU")
+    if len(gpus) < parts:
+        os.environ.update(cuda_driver.SHARING)
 
 
 def best_devices() -> list[str]:

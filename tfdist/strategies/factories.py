@@ -13,47 +13,54 @@ import tensorflow as tf
 from tfdist import internals, seeds
 from tfdist.arguments import one_of, whole_number
 from tfdist.log import log
-from tfdist.platforms.cluster import find_cluster
-from tfdist.strategies import all_reduce, unused
+from tfdist.platforms import find_cluster
+from tfdist.platforms import tpu as tpu_platform
+from tfdist.strategies import all_reduce, arrival, unused
 from tfdist.strategies.devices import (
     are_whole_gpus,
     best_devices,
     device_type,
     named_device,
     prepare_split_gpus,
+    take_share_of_gpus,
 )
-from tfdist.strategies.workers import workers_of
+from tfdist.strategies.tpu_system import tpu
+from tfdist.strategies.workers import TIMEOUT_VARIABLE, timeout_seconds, workers_of
+
+_SECONDS_TO_ARRIVE = 3600
 
 
 def get_strategy(name: str = "auto") -> tf.distribute.Strategy:
     """Returns a strategy for the hardware at hand, and logs what it chose and why.
 
     Args:
-        name: "auto", "one_device", "mirrored" or "multi_worker". "auto" takes the cluster that
-            `TF_CONFIG` describes, or else every GPU, or else every virtual CPU. It raises where
-            GPUs are present but unusable.
+        name: "auto", "one_device", "mirrored", "multi_worker" or "tpu". "auto" takes a TPU, or
+            else the cluster that the environment describes, or else every GPU, or else every
+            virtual CPU. It raises where a TPU or GPUs are present but unusable.
     """
     factories: dict[str, Callable[[], tf.distribute.Strategy]] = {
         "one_device": one_device,
         "mirrored": mirrored,
         "multi_worker": multi_worker,
+        "tpu": tpu,
     }
     one_of("name", name, ("auto", *factories))
-    devices = best_devices()
-    kind = device_type(devices[0])
     if name != "auto":
         reason = f"asked for {name!r}"
+    elif tpu_platform.is_present():
+        name, reason = "tpu", "found a TPU"
     elif cluster := find_cluster():
-        name, reason = "multi_worker", f"TF_CONFIG describes {cluster.size} workers"
+        name, reason = "multi_worker", f"found {cluster.size} workers through {cluster.source}"
     else:
+        devices = best_devices()
         name = "mirrored" if len(devices) > 1 else "one_device"
-        reason = f"found {len(devices)} {kind} device(s)"
+        reason = f"found {len(devices)} {device_type(devices[0])} device(s)"
     strategy = factories[name]()
     log.info(
         "Using the %s strategy with %d %s replica(s): %s.",
         name,
         strategy.num_replicas_in_sync,
-        kind,
+        device_type(strategy.extended.worker_devices[0]),
         reason,
     )
     return strategy
@@ -78,15 +85,15 @@ def mirrored(devices: int | Sequence[str] | None = None) -> tf.distribute.Mirror
 
 @functools.cache
 def multi_worker() -> tf.distribute.MultiWorkerMirroredStrategy:
-    """A strategy over every device of every worker in `TF_CONFIG`. It waits for them all.
+    """A strategy over every device of every worker in the cluster. It waits for them all.
 
     The first call must come before any tensor or model is made. Later ones return the same object.
     """
     cluster = find_cluster()
     if cluster is None:
         raise RuntimeError(
-            "multi_worker() found no cluster of several workers in TF_CONFIG. Start the script "
-            "with `tfdist launch --workers N -- python ...`, or let tfdist.get_strategy() choose."
+            "multi_worker() found no cluster of several workers. Start the script with srun or "
+            "`tfdist launch --workers N -- python ...`, or let tfdist.get_strategy() choose."
         )
     if internals.devices_are_set_up():
         raise RuntimeError(
@@ -96,11 +103,14 @@ def multi_worker() -> tf.distribute.MultiWorkerMirroredStrategy:
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(cluster.jobs), task_type=cluster.task_type, task_id=cluster.task_id
     )
+    take_share_of_gpus(*cluster.share_of_gpus)
     devices = best_devices()
     method = "NCCL" if are_whole_gpus(devices) else "RING"
     options = tf.distribute.experimental.CommunicationOptions(
         implementation=tf.distribute.experimental.CommunicationImplementation[method]
     )
+    patience = timeout_seconds(_SECONDS_TO_ARRIVE)
+    arrival.wait_for_all(cluster, patience, f"set {TIMEOUT_VARIABLE} to wait longer")
     strategy = internals.multi_worker_strategy(resolver, options, devices)
     if threading.current_thread() is threading.main_thread():
         # TensorFlow has just taken SIGTERM, and would only log it.
@@ -118,12 +128,6 @@ def multi_worker() -> tf.distribute.MultiWorkerMirroredStrategy:
         )
     seeds.process_seed = seeds_of_workers[0]
     return unused.offer(strategy)
-
-
-def is_chief() -> bool:
-    """True in the one process that should write files."""
-    cluster = find_cluster()
-    return cluster is None or cluster.rank == 0
 
 
 def _choose(devices: int | Sequence[str] | None) -> list[str]:

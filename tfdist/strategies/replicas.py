@@ -16,6 +16,10 @@ T = TypeVar("T")
 _LARGEST_SWAPPED_ON_CPU = 4096
 
 
+def runs_in_lockstep(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
+
+
 class Replicas:
     """`devices` are this worker's, and so are all replica numbers and per-replica lists."""
 
@@ -26,15 +30,22 @@ class Replicas:
         self.devices = tuple(devices)
         self.count = len(self.devices) * workers.count
         self.on_cpu = device_type(self.devices[0]) == "CPU"
+        # Then data waits on the host, and one program runs on all devices.
+        self.in_lockstep = runs_in_lockstep(strategy)
         # Parts of one chip gain nothing from a collective, and TensorFlow's break there.
         self._plain_sum = workers.count == 1 and not are_whole_gpus(self.devices)
 
     def owners(self, micro_batches: int) -> dict[int, int]:
         """Maps each micro-batch that this worker runs to its replica, in order."""
+        if self.in_lockstep:
+            return dict.fromkeys(range(micro_batches), 0)
         spread = max(micro_batches, self.count)
         first = self.workers.rank * len(self.devices)
         everyone = {index: index * self.count // spread - first for index in range(micro_batches)}
         return {index: own for index, own in everyone.items() if 0 <= own < len(self.devices)}
+
+    def data_device(self, replica: int) -> str:
+        return "CPU:0" if self.in_lockstep else self.devices[replica]
 
     def first_alone(self) -> Replicas:
         return Replicas(self.strategy, self.devices[:1], Workers())
@@ -71,7 +82,7 @@ class Replicas:
 
     def total(self, values: Sequence[Sequence[tf.Tensor | tf.Variable]]) -> list[tf.Tensor]:
         """Like `all_sum`, for small tensors of any number type, wanted on the first device only."""
-        with tf.device(self.devices[0]):
+        with tf.device(self.data_device(0)):
             columns = zip(*values, strict=True)
             local = [functools.reduce(tf.add, map(tf.convert_to_tensor, each)) for each in columns]
         return self._across_workers(local)

@@ -18,6 +18,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist import internals, pulse
+from tfdist.platforms import find_cluster
+from tfdist.strategies import arrival
 
 TIMEOUT_VARIABLE = "TFDIST_TIMEOUT_SECONDS"
 _DEFAULT_TIMEOUT = 600
@@ -46,7 +48,7 @@ class Workers:
         self.rank, self.count = rank, count
         self.is_chief = rank == 0
         self._meetings = 0
-        self._broken = False
+        self._broken = self._interrupted = False
 
     def meet(self, occasion: str, message: Any = None) -> list[Any]:
         """Waits until every worker has reached `occasion`, and returns their messages (JSON)."""
@@ -54,7 +56,7 @@ class Workers:
             return [message]
         self._meetings += 1
         internals.post(f"tfdist/{self._meetings}/{self.rank}", json.dumps([occasion, message]))
-        timeout = float(os.environ.get(TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT))
+        timeout = timeout_seconds(_DEFAULT_TIMEOUT)
         deadline = time.monotonic() + timeout
         messages = []
         for rank in range(self.count):
@@ -126,8 +128,10 @@ class Workers:
 
     @contextlib.contextmanager
     def explaining_losses(self) -> Iterator[None]:
+        self._interrupted = True
         try:
             yield
+            self._interrupted = False
         except _CONNECTION_ERRORS as error:
             text = error.message
             if self.count == 1 or not re.search(_CONNECTION_WORDS, text, re.IGNORECASE):
@@ -151,11 +155,13 @@ class Workers:
         with contextlib.suppress(tf.errors.OpError):
             key = f"tfdist/{self._meetings + 1}"
             internals.post(f"{key}/{self.rank}", json.dumps(["the end of its program", None]))
-            # The chief holds the messages, so it gives the others time to read them.
+            # The chief holds the messages, and a platform may end all workers when it ends.
             if self.is_chief and not hasattr(sys, "last_value"):
-                deadline = time.monotonic() + _SECONDS_TO_LEAVE
-                for rank in range(1, self.count):
-                    self._await(f"{key}/{rank}", deadline)
+                patience = timeout_seconds(_DEFAULT_TIMEOUT)
+                deadline = time.monotonic() + (_SECONDS_TO_LEAVE if self._interrupted else patience)
+                heard = [self._await(f"{key}/{rank}", deadline) for rank in range(1, self.count)]
+                if all(heard) and (cluster := find_cluster()):
+                    arrival.wait_until_gone(cluster.addresses[1:], _SECONDS_TO_LEAVE)
 
     def _await(self, key: str, deadline: float) -> str | None:
         # Short waits, so that Ctrl-C is heard.
@@ -164,6 +170,13 @@ class Workers:
                 if time.monotonic() > deadline:
                     break
         return value
+
+
+def timeout_seconds(default: float) -> float:
+    try:
+        return float(os.environ.get(TIMEOUT_VARIABLE) or default)
+    except ValueError:
+        raise ValueError(f"{TIMEOUT_VARIABLE} is not valid. Set it to a number.") from None
 
 
 def _waiting() -> contextlib.AbstractContextManager[None]:

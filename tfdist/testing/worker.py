@@ -6,7 +6,7 @@ from pathlib import Path
 import cloudpickle
 
 import tfdist
-from tfdist.platforms.cluster import find_cluster
+from tfdist.platforms import find_cluster
 
 if __name__ == "__main__":
     folder, devices = Path(sys.argv[1]), int(sys.argv[2])

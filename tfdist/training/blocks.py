@@ -68,7 +68,7 @@ def place(
     data = []
     for index, replica in replicas.owners(len(spans)).items():
         arrays = read(replica, *spans[index])
-        data.append([to_transit(array, replicas.devices[replica]) for array in arrays])
+        data.append([to_transit(array, replicas.data_device(replica)) for array in arrays])
     return data
 
 

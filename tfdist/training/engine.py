@@ -13,6 +13,7 @@ from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import Workers, workers_of
 from tfdist.training.adjustment import Adjustment
 from tfdist.training.blocks import Sample
+from tfdist.training.lockstep.loop import LockstepLoop, check_for_tpu
 from tfdist.training.loop import Loop
 from tfdist.training.own_step import OwnStepProgram, has_own_step
 from tfdist.training.program import Program
@@ -31,7 +32,7 @@ class Engine:
         self._compilation = _compilation(model)
         self.class_names: list[str] | None = None  # Those of the latest training data.
         self.hints_given: set[str] = set()
-        self._loops: dict[Any, Loop] = {}
+        self._loops: dict[Any, Loop | LockstepLoop] = {}
         self._metrics: dict[tuple[int, ...], RunningMetrics] = {}
 
     @classmethod
@@ -44,7 +45,7 @@ class Engine:
 
     def loop(
         self, mode: Mode, element_spec: Any, sample: Sample, limited: bool, adjustment: Adjustment
-    ) -> Loop:
+    ) -> Loop | LockstepLoop:
         def key() -> Any:
             kinds = tf.nest.map_structure(lambda s: s and (s.dtype, s.shape.rank), element_spec)
             flags = [
@@ -54,15 +55,24 @@ class Engine:
             return mode, limited, adjustment, repr(kinds), *flags, *weights
 
         if key() not in self._loops:
-            shared = self.model, self.variables, mode, element_spec, sample
-            program = (
-                OwnStepProgram(*shared, adjustment)
-                if has_own_step(self.model, mode)
-                else Program(*shared, limited, adjustment)
-            )
-            # That may have built the model, so the key is taken anew.
-            self._loops[key()] = Loop(program, self.replicas, self.model.run_eagerly)
+            loop = self._new_loop(mode, element_spec, sample, limited, adjustment)
+            self._loops[key()] = loop  # That may have built the model, so the key is taken anew.
         return self._loops[key()]
+
+    def _new_loop(
+        self, mode: Mode, element_spec: Any, sample: Sample, limited: bool, adjustment: Adjustment
+    ) -> Loop | LockstepLoop:
+        shared = self.model, self.variables, mode, element_spec, sample
+        if self.replicas.in_lockstep:
+            check_for_tpu(self.model, mode, element_spec)
+            # A core may take several micro-batches in turn, as under a `micro_batch_size`.
+            return LockstepLoop(self.model, Program(*shared, True, adjustment), adjustment)
+        program = (
+            OwnStepProgram(*shared, adjustment)
+            if has_own_step(self.model, mode)
+            else Program(*shared, limited, adjustment)
+        )
+        return Loop(program, self.replicas, self.model.run_eagerly)
 
     @property
     def uses_xla(self) -> bool:

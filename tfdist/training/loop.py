@@ -59,9 +59,9 @@ class Loop:
         if length > block.steps:
             with tf.device(self._replicas.devices[0]):
                 data = [_padded(leaf, length) for leaf in data]
-        words = mix(seed, position + np.arange(length)[:, None], np.arange(2)) >> np.uint64(33)
+        keys = step_keys(seed, position, length)
         with tf.device(_HOST):
-            constant = [tf.constant(words.astype(np.int64)), tf.constant(block.spans), *data]
+            constant = [tf.constant(keys), tf.constant(block.spans), *data]
         function = self._function(block, data, variant)
         kind = variant, block.spans[-1] if variant.xla else None
 
@@ -192,6 +192,11 @@ class Loop:
             collected = state[1]
         with tf.device(_HOST):
             return [array.concat() for array in collected]
+
+
+def step_keys(seed: int, position: int, steps: int) -> np.ndarray:
+    words = mix(seed, position + np.arange(steps)[:, None], np.arange(2)) >> np.uint64(33)
+    return words.astype(np.int64)
 
 
 def _repeat(body: Callable[..., Any], state: Any, last: tf.Tensor, stride: int) -> Any:

@@ -5,6 +5,7 @@ Each method runs on one replica and knows nothing of the others.
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -56,6 +57,12 @@ class Passes:
         if not overrides(model, "compute_loss") and not overrides(model, "compute_metrics"):
             self._judge_spec = (None, *keras.utils.unpack_x_y_sample_weight(element_spec)[1:])
         self._judged_weights: list[int] = []
+
+    def on(self, variables: ReplicaVariables) -> Passes:
+        """The same passes and layout, on other copies of the variables."""
+        twin = copy.copy(self)
+        twin._variables = variables
+        return twin
 
     def main(
         self, replica: int, key: tf.Tensor, share: tf.Tensor, data: Tensors, given: Tensors

@@ -67,9 +67,13 @@ class Program:
         elif mode == "train" and not self.passes.local_loss and not self._survey.synchronized:
             log.info("The loss may couple rows, so each step runs the forward pass twice.")
 
+        self.has_denominators = self.division != "whole" and self._survey.has_denominators
+        if variables.replicas.in_lockstep:
+            trial = None  # A TPU compiles the whole step, so there is nothing to choose.
         specs = sample.specs(divided and not reason, rows_known=True)
         self.xla = trial is not None and self._passes_suit_xla(trial, specs)
-        self.label_ranges = self._survey.label_ranges if variables.replicas.on_cpu else ()
+        on_host = variables.replicas.on_cpu or variables.replicas.in_lockstep
+        self.label_ranges = self._survey.label_ranges if on_host else ()
         self._updater = Compiler(variables, model.run_eagerly)
         self._update = self._updater.function(
             Update(model, variables, self.passes, adjustment).update

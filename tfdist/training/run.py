@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from tfdist import internals
+from tfdist.platforms import vertex
 from tfdist.training.adjustment import AdjustsOptimizer
 from tfdist.training.agreement import follow_first_replica
 from tfdist.training.call import Call
@@ -107,6 +108,8 @@ class Run:
         speed = progress.rows / progress.seconds if progress.seconds else 0.0
         factor = self.adjuster and self.adjuster.rate_factor()
         progress.last_logs = end_epoch(self.model, callbacks, epoch, logs, speed, factor)
+        if self.call.workers.is_chief:
+            vertex.report_to_tuning(epoch, progress.last_logs)
         progress.epoch, progress.step, progress.rows, progress.seconds = epoch + 1, 0, 0, 0
         progress.begun, progress.training_logs = False, None
         progress.stopping = self.trainer.agree().stop

@@ -64,7 +64,9 @@ class Step:
         sums: dict[int, Tensors] = {}
 
         def main(slot: int, m: MicroBatch) -> tuple[Tensors, Tensors, Tensors]:
-            (dense, sparse), outputs = self._main(m.replica, m.key, m.share, m.data, given[slot])
+            (dense, sparse), outputs = self._if_real(
+                m, lambda: self._main(m.replica, m.key, m.share, m.data, given[slot])
+            )
             # Adding before the next micro-batch starts keeps only one result in memory.
             return _add_to(sums, m.replica, dense), tf.nest.flatten(sparse), outputs
 
@@ -90,12 +92,18 @@ class Step:
             )
         return [Contribution(each, sparse) for each in dense], predictions
 
+    def _if_real(self, micro_batch: MicroBatch, compute: Callable[[], T]) -> T:
+        """Only a TPU has micro-batches that are not."""
+        return compute()
+
     def _batch_denominators(self, work: Work) -> list[Tensors]:
         own: dict[int, Tensors] = {}
-        self._each(
-            work,
-            lambda _, m: _add_to(own, m.replica, [self._denominators(m.replica, m.key, m.data)]),
-        )
+
+        def add(_: int, m: MicroBatch) -> Tensors:
+            found = self._if_real(m, lambda: self._denominators(m.replica, m.key, m.data))
+            return _add_to(own, m.replica, [found])
+
+        self._each(work, add)
         sums = _sum_over_replicas(work.replicas, own, lambda: [tf.zeros([self._passes.loss_count])])
         return [sums[micro_batch.replica] for micro_batch in work.micro_batches]
 
@@ -106,7 +114,7 @@ class Step:
         given = []
         with tf.device(work.replicas.devices[0]):
             for m, own in zip(work.micro_batches, outputs, strict=True):
-                pieces = [each[m.rows[0] : m.rows[1]] for each in cotangents[:-1]]
+                pieces = [_own_rows(each, m) for each in cotangents[:-1]]
                 pieces.append(cotangents[-1][:1])
                 shapes = [each.shape for each in own if each.dtype.is_floating]
                 given.append(list(map(tf.ensure_shape, pieces, shapes)))
@@ -141,6 +149,13 @@ class Step:
                 results.append(function(slot, m))
             previous[m.replica] = tf.nest.flatten(results[-1])
         return results
+
+
+def _own_rows(whole: tf.Tensor, micro_batch: MicroBatch) -> tf.Tensor:
+    start, count = micro_batch.rows[0], micro_batch.data[0].shape[0]
+    if count is None:
+        return whole[start : micro_batch.rows[1]]
+    return tf.gather(whole, start + tf.range(count))  # Unlike a slice, it has a static shape.
 
 
 def _add_to(sums: dict[int, Tensors], replica: int, more: Tensors) -> Tensors:

@@ -36,6 +36,8 @@ class ReplicaVariables:
             # Scratch space, so that the model's own generators stay as they were.
             return tuple(_new_variable(variable, device) for device in devices)
         own = getattr(stored, "values", (stored,))
+        if len(own) == len(devices) > 1 and self.replicas.in_lockstep:
+            return tuple(own)  # The hosts of a pod number their cores alike.
         by_device = {_short_name(copy.device): copy for copy in own}
         if not all(_short_name(device) in by_device for device in devices):
             if is_metric(variable):

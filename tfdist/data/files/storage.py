@@ -123,3 +123,11 @@ class _RemoteFile(io.RawIOBase):
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)
+
+
+def folder_path(directory: object) -> str:
+    """A folder to write to, which stays the same if the working directory changes."""
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise ValueError(f"directory={directory!r} is not valid. Pass a folder's path.")
+    folder = as_path(directory)
+    return folder if is_remote(folder) else os.path.abspath(folder)

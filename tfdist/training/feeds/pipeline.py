@@ -57,7 +57,7 @@ class PipelineFeed:
         self._resident = (
             read_often
             and source.in_memory
-            and not replicas.on_cpu
+            and not (replicas.on_cpu or replicas.in_lockstep)
             and source.num_rows * source.row_bytes <= _MAX_RESIDENT_BYTES
             and all(spec.dtype != tf.string for spec in present(self.element_spec))
         )

@@ -1,0 +1,131 @@
+"""No TPU is at hand. Its path runs on CPU replicas, and is traced under a real `TPUStrategy`."""
+
+import functools
+import types
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tfdist
+from tests import cases
+from tests.checkpoints.support import crash, new, plain_fit, rich_sgd_model
+from tests.support import assert_close, assert_fits_like_keras, build_on, compiled, mlp
+from tests.training import test_invariance, test_own_step
+from tfdist.callbacks import Checkpoint
+from tfdist.graphs import operation_types
+from tfdist.strategies import replicas
+from tfdist.training.lockstep.loop import LockstepLoop
+
+X, Y = cases.X, cases.Y
+
+
+@pytest.fixture
+def lockstep(monkeypatch):
+    monkeypatch.setattr(replicas, "runs_in_lockstep", lambda _: True)
+
+
+@pytest.fixture
+def under_xla(lockstep, monkeypatch):
+    """Compiles each step whole, as a TPU does, and checks that none of its shapes is open."""
+    on_core = LockstepLoop._on_core
+
+    def compiled_whole(self, seating, *inputs):
+        function = tf.function(
+            functools.partial(on_core, self, seating), jit_compile=True, autograph=False
+        )
+        graph = function.get_concrete_function(*inputs).graph
+        tensors = [t for op in graph.get_operations() for t in op.outputs]
+        assert not [t for t in tensors if t.dtype.is_floating and not t.shape.is_fully_defined()]
+        return function(*inputs)
+
+    monkeypatch.setattr(LockstepLoop, "_on_core", compiled_whole)
+
+
+@pytest.mark.parametrize("name", ["keras_metrics", "mask_and_weights", "regularisers_and_dice"])
+def test_under_xla_with_static_shapes(under_xla, name):
+    assert_fits_like_keras(**cases.CASES[name], on=tfdist.one_device(), micro_batch_size=6)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "loss_scale_optimizer",
+        "mask_and_weights",
+        "layer_metric_and_dice",
+        "position_embedding",
+        "tensor_left_on_model",
+        "synchronized_batch_norm",
+    ],
+)
+def test_masked_cores_count_for_nothing(lockstep, name):
+    """The last batch has 5 rows: 4 on one core, 1 on another, and masked copies elsewhere."""
+    assert_fits_like_keras(**cases.CASES[name], on=4)
+
+
+def test_evaluate_and_predict(lockstep):
+    model, reference = (build_on(on, lambda: mlp(metrics=["mae"])) for on in (3, None))
+    options = {"batch_size": 16, "verbose": 0}
+    assert_close(tfdist.evaluate(model, X, Y, **options), reference.evaluate(X, Y, **options))
+    predicted = tfdist.predict(model, X, micro_batch_size=3, **options)
+    assert_close(predicted, reference.predict(X, **options))
+
+
+def test_dropout_and_batch_norm_as_on_one_plain_device(monkeypatch):
+    expected = test_invariance.train_dropout_cnn(tfdist.one_device("cpu"))
+    monkeypatch.setattr(replicas, "runs_in_lockstep", lambda _: True)
+    assert_close(test_invariance.train_dropout_cnn(tfdist.mirrored(["cpu:0"])), expected)
+    assert_close(test_invariance.train_dropout_cnn(3), test_invariance.train_dropout_cnn(1))
+
+
+def test_resuming(lockstep, tmp_path):
+    crash(plain_fit, new(rich_sgd_model), tmp_path, 4)
+    assert_close(
+        plain_fit(new(rich_sgd_model), Checkpoint(tmp_path)), plain_fit(new(rich_sgd_model))
+    )
+
+
+def test_what_a_tpu_cannot_take_is_refused(lockstep):
+    with pytest.raises(TypeError, match="holds string, which a TPU cannot take"):
+        tfdist.predict(build_on(2, mlp), np.array([["a"] * 4]))
+    with pytest.raises(ValueError, match="has its own train_step"):
+        tfdist.fit(build_on(2, test_own_step.own_step), X, Y)
+    uneven = tfdist.data.from_arrays((X, Y), 16, groups=np.arange(len(X)) ** 2 // 100)
+    with pytest.raises(ValueError, match="differ in shape"):
+        tfdist.fit(build_on(1, mlp), uneven)
+
+
+class StandIn:
+    def get_tpu_system_metadata(self):
+        names = [f"/job:localhost/replica:0/task:0/device:TPU:{core}" for core in range(8)]
+        devices = [types.SimpleNamespace(name=name) for name in names]
+        return types.SimpleNamespace(
+            devices=devices, num_cores=8, num_hosts=1, num_of_cores_per_host=8
+        )
+
+
+def test_a_real_tpu_strategy_gets_static_shapes_and_sums_on_its_cores(monkeypatch):
+    def build():
+        stack = layers.Dense(6), layers.BatchNormalization(), layers.Dropout(0.1), layers.Dense(2)
+        return compiled(*stack, optimizer="adam", metrics=["mae"])
+
+    traced, seen = LockstepLoop.traced, []
+
+    def only_trace(self, seating, inputs):
+        cores = self._strategy.experimental_local_results(self.distributed(inputs[1], 0))
+        seen.append((cores, operation_types(traced(self, seating, inputs).graph)))
+        return lambda *_: []
+
+    monkeypatch.setattr(LockstepLoop, "traced", only_trace)
+    model = build_on(tf.distribute.TPUStrategy(StandIn()), build)
+    tfdist.fit(model, X, Y, batch_size=32, shuffle=False, verbose=0)
+
+    real = []
+    for cores, operations in seen:
+        assert {"TPUReplicateMetadata", "CrossReplicaSum"} <= operations and len(cores) == 8
+        for seat in zip(*cores, strict=True):
+            assert len({tuple(core["data"][0].shape) for core in seat}) == 1
+            real += [core["data"][0] for core in seat if core["share"] > 0]
+    assert list(map(len, real)) == [4] * 9 + [1]
+    assert_close(np.concatenate(real), X, 0)

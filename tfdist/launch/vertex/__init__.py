@@ -1,0 +1,1 @@
+"""Jobs on Vertex AI: preparing, submitting, and running them here."""

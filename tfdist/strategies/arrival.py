@@ -1,0 +1,71 @@
+"""Waits for a cluster's workers to start, or to end. TensorFlow would not say who is missing."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import socket
+import time
+
+from tfdist.log import log
+from tfdist.platforms import Cluster
+
+_SECONDS_TO_CONNECT = 2
+_SECONDS_BETWEEN_NOTES = 30
+_MOST_NAMED = 8
+
+
+def wait_for_all(cluster: Cluster, seconds: float, fix: str) -> None:
+    """Each listens on its own port until it has seen all, and then TensorFlow listens there."""
+    host, port = _split(cluster.addresses[cluster.rank])
+    both = socket.has_dualstack_ipv6() and not host.startswith("127.")
+    try:
+        listener = socket.create_server(
+            (host if host.startswith("127.") else "", port),
+            family=socket.AF_INET6 if both else socket.AF_INET,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=both,
+        )
+    except OSError as error:
+        raise OSError(
+            f"Worker {cluster.rank} cannot listen on port {port}, which {cluster.source} gives it "
+            f"({error.strerror}). End the process that has that port, or choose another."
+        ) from None
+    missing = dict(enumerate(cluster.addresses))
+    del missing[cluster.rank]
+    began = noted = time.monotonic()
+    with listener, concurrent.futures.ThreadPoolExecutor(32) as threads:
+        while True:
+            answers = zip(missing.items(), threads.map(_listens, missing.values()), strict=True)
+            if not (missing := dict(worker for worker, listens in answers if not listens)):
+                return
+            named = [f"worker {rank} ({address})" for rank, address in missing.items()]
+            listed = ", ".join(named[:_MOST_NAMED]) + ", and others" * (len(named) > _MOST_NAMED)
+            if (now := time.monotonic()) > began + seconds:
+                raise TimeoutError(
+                    f"After {seconds:g} s, worker {cluster.rank} still misses {listed}. Check "
+                    f"that it was started, and that its port is open; or {fix}."
+                )
+            if now > noted + _SECONDS_BETWEEN_NOTES:
+                log.warning("Waiting for %s.", listed)
+                noted = now
+            time.sleep(min(0.05 + (now - began) / 30, 2))
+
+
+def wait_until_gone(addresses: list[str], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for address in addresses:
+        while time.monotonic() < deadline and _listens(address):
+            time.sleep(0.05)
+
+
+def _listens(address: str) -> bool:
+    try:
+        with socket.create_connection(_split(address), _SECONDS_TO_CONNECT) as connection:
+            return connection.getsockname() != connection.getpeername()  # TCP can reach itself.
+    except OSError:  # A name may resolve only once its machine has started.
+        return False
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
