@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -6,6 +7,8 @@ import keras
 import pytest
 import tensorflow as tf
 from hypothesis import settings
+
+from tfdist.strategies import unused
 
 pytest_plugins = ["tfdist.testing.fixtures"]
 pytest.register_assert_rewrite("tests.support")
@@ -27,3 +30,7 @@ def fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+    unused.offer(tf.distribute.get_strategy())
+    # TensorFlow keeps millions of objects from old traces, which each collection would walk.
+    gc.collect()
+    gc.freeze()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
@@ -20,3 +22,15 @@ def operation_types(graph: tf.Graph) -> set[str]:
 def draws_statefully(operations: Iterable[str]) -> bool:
     """Whether any of these is `tf.random`'s, which keeps a state of its own."""
     return any(kind.startswith(TF_RANDOM) for kind in operations)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """A trace makes many objects and frees few, so collecting meanwhile only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

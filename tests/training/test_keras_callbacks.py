@@ -41,6 +41,9 @@ def test_every_hook_hears_what_it_would_in_keras():
     ours = run(build_on(2, lambda: mlp(metrics=["mae"])), tfdist)
     theirs = run(build_on(None, lambda: mlp(metrics=["mae"])), keras.Model)
     assert [hook for hook, _ in ours] == [hook for hook, _ in theirs]
+    for logs in (arguments[1] for hook, arguments in ours if hook == "on_epoch_end"):
+        assert logs.pop("examples_per_second") > 0
+        assert logs.pop("learning_rate") == pytest.approx(0.05)
     assert_close([arguments for _, arguments in ours], [arguments for _, arguments in theirs])
 
 
@@ -70,6 +73,7 @@ def test_stock_callbacks_write_what_they_do_in_keras(tmp_path):
         return rows, keras.saving.load_model(folder / "1.keras").get_weights()
 
     ours = run(build_on(2, mlp), tfdist.fit, tmp_path / "ours")
+    assert all(row.pop("examples_per_second") > 0 for row in ours[0])
     assert_close(ours, run(build_on(None, mlp), keras.Model.fit, tmp_path / "theirs"))
 
 

@@ -13,7 +13,7 @@ from keras import layers
 
 batch_size, micro_batch_size = map(int, sys.argv[1:3])
 with tfdist.one_device().scope():
-    wide = [layers.Conv2D(32, 3, padding="same", activation="tanh") for _ in range(4)]
+    wide = [layers.Conv2D(32, 1, activation="tanh") for _ in range(4)]
     model = keras.Sequential([keras.Input((64, 64, 1)), *wide, layers.GlobalAveragePooling2D()])
     model.compile("sgd", sys.argv[3])
 x, y = np.ones((256, 64, 64, 1), "float32"), np.ones((256, 32), "float32")

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.graphs import tracing
 from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import Workers, workers_of
 from tfdist.training.adjustment import Adjustment
@@ -59,6 +60,7 @@ class Engine:
             self._loops[key()] = loop  # That may have built the model, so the key is taken anew.
         return self._loops[key()]
 
+    @tracing()
     def _new_loop(
         self, mode: Mode, element_spec: Any, sample: Sample, limited: bool, adjustment: Adjustment
     ) -> Loop | LockstepLoop:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfdist import internals, pulse
 from tfdist.data.examples import present
+from tfdist.graphs import tracing
 from tfdist.log import log
 from tfdist.seeds import mix
 from tfdist.strategies.replicas import Replicas
@@ -92,6 +93,7 @@ class Loop:
         unroll = light and long_epochs and self._replicas.workers.count == 1
         return Variant(count, xla, fused, _UNROLL if unroll else 1)
 
+    @tracing()
     def _function(self, block: Block, data: Tensors, variant: Variant) -> Any:
         loop = functools.partial(self._loop, variant)
         if self._eager:

@@ -136,7 +136,7 @@ def _labels(table: Table, names: list[str], class_names: Any) -> tuple[np.ndarra
         if other != each or each.casefold() in _NO_VALUE:
             doubt = f"Other lines have {other!r}" if other != each else "That looks like a gap"
             fix = f"{doubt}. Correct it, or list it in class_names if it is a class of its own."
-            raise table.error_at(name, int(np.argmax(text == each)), fix)
+            raise table.error_at(name, text.tolist().index(each), fix)
     return encode_labels(text, len(text), None)
 
 

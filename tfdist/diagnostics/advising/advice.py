@@ -77,7 +77,12 @@ class Advice:
         said = []
         if self.largest_micro_batch:
             said.append(f"Micro-batches of about {self.largest_micro_batch:,} rows should fit.")
-        if self.useful_batch_size:
+        if self.useful_batch_size and self.useful_batch_size < self.trials[0].batch_size:
+            said.append(
+                "A larger batch saves few steps early in training, where the gradient noise scale "
+                f"is {self.useful_batch_size}. It tends to grow."
+            )
+        elif self.useful_batch_size:
             said.append(
                 f"Past a batch of about {self.useful_batch_size:,} rows, more devices help little. "
                 "That is the gradient noise scale early in training, and it tends to grow."

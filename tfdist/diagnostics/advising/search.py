@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import psutil
 import tensorflow as tf
 
@@ -29,6 +30,7 @@ from tfdist.strategies.devices import best_devices, device_type
 from tfdist.training.feeds.inputs import is_batched
 
 _WORTHWHILE = 1.05  # A set-up must gain this much on a plainer one.
+_WORTH_ANOTHER_PRECISION = 1.1
 _LONGEST_STEP_TO_TRY_A_CPU = 0.002
 _MOST_ROWS = 1 << 20
 
@@ -194,11 +196,16 @@ class _Search:
         return max(step, sample.seconds)
 
     def _better(self, plainer: Trial, other: Trial | None) -> Trial:
-        def seconds(trial: Trial) -> float:
-            steps = (self._epochs or 0) * (self._sample.steps_per_epoch or 0)
-            return trial.start_seconds + steps * self._step(trial) if steps else self._step(trial)
-
-        return other if other and seconds(other) * _WORTHWHILE < seconds(plainer) else plainer
+        if other is None:
+            return plainer
+        costs = np.array([self._step(plainer), self._step(other)])
+        changes_result = other.setup.precision != plainer.setup.precision
+        if steps := (self._epochs or 0) * (self._sample.steps_per_epoch or 0):
+            # If it seems to compile faster, the earlier trial has loaded its libraries for it.
+            start = max(other.start_seconds, plainer.start_seconds * changes_result)
+            costs = costs * steps + [plainer.start_seconds, start]
+        margin = _WORTH_ANOTHER_PRECISION if changes_result else _WORTHWHILE
+        return other if costs[1] * margin < costs[0] else plainer
 
 
 def _lower_precision(device: str) -> str | None:
