@@ -56,6 +56,6 @@ def _load_local_runtime() -> None:
         raise RuntimeError(
             "This machine has a TPU, but this TensorFlow cannot use it. "
             + "Get the strategy first, before any tensor or model is made. " * too_late
-            + "It needs the package tensorflow-tpu in place of tensorflow: see docs/platforms/tpu.md. "
+            + "It needs the package tensorflow-tpu: see docs/platforms/tpu.md. "
             "To do without the TPU, call tfdist.one_device()."
         )

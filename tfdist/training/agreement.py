@@ -76,7 +76,7 @@ def follow_first_replica(model: keras.Model, replicas: Replicas) -> None:
     fixed order, so its replicas round an embedding's update differently.
     """
     variables = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
-    if len(replicas.devices) > 1 and not (replicas.on_cpu or replicas.in_lockstep):
+    if len(replicas.devices) > 1 and not replicas.on_cpu:
         for variable in variables:
             variable.assign(variable.value.read_value())
     workers = replicas.workers
