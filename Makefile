@@ -7,12 +7,15 @@ QUICK := tests/test_internals.py tests/strategies tests/callbacks tests/training
 	tests/training/test_tpu.py tests/checkpoints/test_storage.py tests/data/test_arrays.py \
 	tests/platforms/test_training.py -k "not vertex and not sagemaker and not kubeflow"
 
-.PHONY: demo test test-oldest lint benchmark
+.PHONY: demo test test-all test-oldest lint benchmark
 
 demo: $(VENV)/.installed-recipes
 	$(BIN)/python -m recipes.classify $(ARGS)
 
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n $(if $(GPU),0,2) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n $(if $(GPU),0,2) $(ARGS)
 
 # The quick tests, on the oldest version of each package that setup.cfg allows.

@@ -5,6 +5,7 @@ from tests.support import python
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_both_sides_run_and_a_ratio_is_printed():
     options = "--models=tiny", "--setups=two-devices", "--peers=stock,loop", "--steps=100"
     result = python("-m", "benchmarks", *options)

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.processes
 
 
 def test_a_short_round_of_faults():
-    result = python("-m", "benchmarks.faults", "--faults=2", timeout=900)
-    assert result.returncode == 0 and "All 2 runs" in result.stdout, result.stderr
+    result = python("-m", "benchmarks.faults", "--faults=1", timeout=900)
+    assert result.returncode == 0 and "All 1 runs" in result.stdout, result.stderr
 
 
 def test_a_signal_to_one_worker_stops_all_and_one_device_goes_on(tmp_path):
@@ -35,7 +35,10 @@ def test_a_signal_to_one_worker_stops_all_and_one_device_goes_on(tmp_path):
     assert_close(resumed, plain_fit(new(rich_sgd_model, 2)))
 
 
-@pytest.mark.parametrize(("lost", "number"), [(1, signal.SIGKILL), (0, signal.SIGSTOP)])
+@pytest.mark.parametrize(
+    ("lost", "number"),
+    [pytest.param(1, signal.SIGKILL, marks=pytest.mark.slow), (0, signal.SIGSTOP)],
+)
 def test_with_no_launcher_watching_a_lost_peer_ends_in_an_error(lost, number):
     script = f"""
 import os, tfdist

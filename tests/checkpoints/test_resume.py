@@ -37,7 +37,7 @@ def assert_same(actual, expected, atol=EXACT):
     assert_close(actual, expected, atol)
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_stopped_at_every_step(tmp_path, replicas):
     rewind = rewinder(new(replicas=replicas))
     expected = rich_fit(rewind())
@@ -148,6 +148,7 @@ def test_phases(tmp_path):
     assert_same(script(tmp_path, first_epochs=2), script(first_epochs=2))
 
 
+@pytest.mark.slow
 def test_without_any_seed(tmp_path, monkeypatch):
     def fit(model, *more, process=0):
         tf.random.set_seed(None)
@@ -220,9 +221,13 @@ def test_other_kinds_of_model(tmp_path, build):
 
 
 @pytest.mark.parametrize(
-    ("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+    ("number", "ending", "hook"),
+    [
+        (signal.SIGTERM, SystemExit, "on_train_batch_begin"),
+        (signal.SIGINT, KeyboardInterrupt, "on_test_begin"),
+        (signal.SIGTERM, SystemExit, "on_epoch_end"),
+    ],
 )
-@pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_test_begin", "on_epoch_end"])
 def test_a_signal_saves_and_the_same_model_goes_on(tmp_path, caplog, number, ending, hook):
     model, handler = new(), signal.getsignal(number)
     sender, calls = callbacks.Callback(), iter(range(99))

@@ -113,6 +113,7 @@ def test_a_crash_in_one_trial_costs_only_that_trial(capsys):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_budget_and_the_builders_own_error():
     with pytest.raises(RuntimeError, match="Raise max_seconds"):
         tfdist.advise(lambda: threading.Event().wait(), regression_data(), max_seconds=1)

@@ -58,7 +58,7 @@ def test_two_processes(tmp_path, alone, platform):
     for rank, allotment in enumerate(allotments):
         told = platform(rank, [each.address for each in allotments])
         environment = allotment.environment | {"TF_CONFIG": "", "PYTHONPATH": str(ROOT)} | told
-        late = "sleep 6; " * (platform is kubeflow and rank == 0)
+        late = "sleep 3; " * (rank == {kubeflow: 0, sagemaker: 1}.get(platform))
         command = [
             "sh",
             "-c",

@@ -30,6 +30,7 @@ def probe_with(monkeypatch, program):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_without_nccl_training_goes_on_and_says_so(two_gpus, monkeypatch, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     split = "import tfdist; tfdist.virtual_devices(2)"

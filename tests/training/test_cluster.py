@@ -57,7 +57,7 @@ def fit_cases(names):
                 "stateful_rnn",
             ],
         ),
-        (
+        pytest.param(
             2,
             [
                 "regularisers_and_dice",
@@ -67,6 +67,7 @@ def fit_cases(names):
                 "loss_scale_optimizer",
                 "use_ema+ema_momentum+ema_overwrite_frequency",
             ],
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -76,6 +77,7 @@ def test_every_worker_matches_keras_and_the_others(devices, names):
     assert_close(first, second, atol=0)
 
 
+@pytest.mark.slow
 def test_dropout_and_batch_norm_as_on_one_device():
     def train():
         tf.config.experimental.enable_tensor_float_32_execution(False)
@@ -240,6 +242,7 @@ def test_disagreements_are_named_before_training():
         run_on_cluster(check_disagreements)
 
 
+@pytest.mark.slow
 def test_models_with_their_own_step():
     def train():
         assert_fits_like_keras(test_own_step.own_step, X[:36], Y[:36], on=tfdist.get_strategy())

@@ -39,7 +39,7 @@ def test_dropout_and_batch_norm_on_one_two_and_four_devices():
     assert np.abs(train_dropout_cnn(1, seed=6)[0] - one[0]).max() > 1e-3
 
 
-@pytest.mark.parametrize("loss", ["mse", "dice"])
+@pytest.mark.parametrize("loss", [pytest.param("mse", marks=pytest.mark.slow), "dice"])
 def test_under_xla_too_and_in_a_second_forward_pass(loss):
     def build():
         stack = layers.Dense(6, use_bias=False), layers.BatchNormalization(), layers.Dropout(0.3)

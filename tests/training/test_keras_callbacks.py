@@ -129,6 +129,7 @@ def test_a_second_call_traces_nothing_and_the_model_can_be_freed():
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_callbacks_serve_a_k_fold_loop_as_copies_or_reused():
     def folds(callbacks_for_fold):
         for fold in range(2):

@@ -24,6 +24,7 @@ print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) /
 
 @pytest.mark.processes
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_peak_memory_follows_the_micro_batch():
     def megabytes(*arguments):
         return float(python("-c", SCRIPT, *arguments).stdout)

@@ -65,6 +65,7 @@ def test_one_device(name):
     replicas=st.integers(1, 4),
     micro_batch_size=st.none() | st.integers(3, 9),
 )
+@pytest.mark.slow
 def test_drawn_setups(name, optimizer, clipping, rows, batch_size, replicas, micro_batch_size):
     def build():
         chosen = getattr(optimizers, optimizer)(0.01, **clipping)

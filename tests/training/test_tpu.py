@@ -43,7 +43,14 @@ def under_xla(lockstep, monkeypatch):
     monkeypatch.setattr(LockstepLoop, "_on_core", compiled_whole)
 
 
-@pytest.mark.parametrize("name", ["keras_metrics", "mask_and_weights", "regularisers_and_dice"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("keras_metrics", marks=pytest.mark.slow),
+        "mask_and_weights",
+        "regularisers_and_dice",
+    ],
+)
 def test_under_xla_with_static_shapes(under_xla, name):
     assert_fits_like_keras(**cases.CASES[name], on=tfdist.one_device(), micro_batch_size=6)
 

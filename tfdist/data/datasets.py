@@ -23,6 +23,7 @@ def as_dataset(
     next_epoch: Callable[[], int],
     span: range,
     rows_in_a_step: int,
+    may_be_empty: bool = False,
 ) -> tf.data.Dataset:
     """Each pass asks for its epoch, and yields the `steps(epoch, start, stop)` of `span`.
 
@@ -34,7 +35,8 @@ def as_dataset(
     step_bytes = max(source.row_bytes * rows_in_a_step, 1)
     # A call into Python serves many small batches. Taking them apart again copies them.
     most = min(_BYTES_AT_ONCE // step_bytes, _MOST_STEPS_AT_ONCE)
-    stacked = most >= 4
+    # TensorFlow 2.20 crashes when it takes empty ones apart.
+    stacked = most >= 4 and not (may_be_empty or source.bad_files.limit)
     most = most if stacked else 1
     nothing = [
         np.empty([*[0] * (1 + stacked), *s.shape[1:]], s.dtype.as_numpy_dtype) for s in specs

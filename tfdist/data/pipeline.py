@@ -223,7 +223,10 @@ class Pipeline:
                 yield steps.part(*share_out(steps.edges, num_shards)[shard : shard + 2])
 
         span, rows = range(start_step, total), -(-self.batch_size // num_shards)
-        return datasets.as_dataset(Reader(self.source), slices, lambda: epoch, span, rows)
+        ends = (next(slices(epoch, step, step + 1)) for step in (0, total - 1))
+        uneven = num_shards > 1 and not self.order.regular
+        empty = uneven or not all(each.rows.size for each in ends)
+        return datasets.as_dataset(Reader(self.source), slices, lambda: epoch, span, rows, empty)
 
     def for_keras(
         self, strategy: tf.distribute.Strategy, *, drop_remainder: bool = False

@@ -22,7 +22,7 @@ class Link:
 
 PCIE = Link(10e9, 20e-6)
 NETWORK = Link(1.25e9, 50e-6)
-GRPC = Link(1.25e9, 400e-6)  # TensorFlow's ring between CPU workers.
+GRPC = Link(1.25e9, 500e-6)  # What a hop of TensorFlow's ring takes between CPU workers.
 
 
 @dataclasses.dataclass(frozen=True)
