@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import resource
@@ -57,11 +56,11 @@ def main(folder: Path) -> None:
     strategy = tfdist.get_strategy()
     rank = int(not tfdist.is_chief())
     if struck and fault["kind"] == "truncate" and rank == 0:
-        with contextlib.suppress(IndexError):
-            newest = max(checkpoints(folder)[-2:], key=lambda path: (path.stat().st_size, path))
-            for later in checkpoints(folder)[checkpoints(folder).index(newest) + 1 :]:
-                later.unlink()  # One that the kill cut short would make it two faults.
-            os.truncate(newest, int(newest.stat().st_size * fault["fraction"]))
+        paths = checkpoints(folder)
+        sizes = [path.stat().st_size for path in paths]
+        if sizes[-1] < 0.99 * sizes[0]:  # The kill cut it short. Whole ones differ by a few bytes.
+            paths.pop().unlink()
+        os.truncate(paths[-1], int(sizes[0] * 0.99 * fault["fraction"]))
 
     keras.utils.set_random_seed(0)
     x, y = np.split(np.random.default_rng(0).normal(size=(250, 258)).astype("float32"), [256], 1)
