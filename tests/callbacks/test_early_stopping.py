@@ -8,6 +8,7 @@ import pytest
 import tfdist
 from tests.support import assert_replicas_agree, build_on, one_weight, weight_of
 from tfdist.callbacks import EarlyStopping, Warmup, early_stopping
+from tfdist.training.events import needs_every_step
 
 ONES = np.ones((4, 1), "float32")  # One step an epoch, which lowers the weight by 1.
 
@@ -94,3 +95,17 @@ def test_a_time_budget_ends_an_epoch(fit, monkeypatch):
     ones, budget = np.ones((2000, 1)), EarlyStopping("loss", max_seconds=100)
     history = fit(model, ones, ones, batch_size=1, epochs=9, callbacks=[budget], verbose=0)
     assert history.epoch == [0] and 100 <= -weight_of(model) < 1000
+
+
+def test_a_subclass_with_a_batch_hook_sees_every_step():
+    steps = []
+
+    class Watching(EarlyStopping):
+        def on_train_batch_end(self, batch, logs=None):
+            steps.append(batch)
+
+    with tfdist.one_device().scope():
+        model = one_weight(keras.optimizers.SGD(1.0))
+    ones = np.ones((50, 1))
+    tfdist.fit(model, ones, ones, batch_size=1, callbacks=[Watching("loss")], verbose=0)
+    assert steps == list(range(50)) and not needs_every_step(EarlyStopping(), "train")

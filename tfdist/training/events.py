@@ -74,9 +74,9 @@ def needs_every_step(callback: keras.callbacks.Callback, mode: Mode) -> bool:
             for hook in hooks
         )
 
-    if not getattr(callback, "needs_every_step", True):
-        return False
-    if inherits_hooks(_STOCK.Callback) or inherits_hooks(_STOCK.ProgbarLogger):
+    # A class speaks for its own hooks, and not for those that a subclass adds.
+    sparing = [c for c in type(callback).__mro__ if not vars(c).get("needs_every_step", True)]
+    if any(map(inherits_hooks, (_STOCK.Callback, _STOCK.ProgbarLogger, *sparing))):
         return False
     if inherits_hooks(_STOCK.ModelCheckpoint) or inherits_hooks(_STOCK.BackupAndRestore):
         return bool(callback.save_freq != "epoch")
