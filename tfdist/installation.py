@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import platform
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import tfdist
@@ -32,3 +34,8 @@ def versions() -> dict[str, str]:
 
 def shared_memory_bytes() -> int | None:
     return shutil.disk_usage(SHARED_MEMORY).total if Path(SHARED_MEMORY).exists() else None
+
+
+def python_path() -> str:
+    """A `PYTHONPATH` with which a child imports what this process does."""
+    return os.pathsep.join(map(os.path.abspath, sys.path))

@@ -253,8 +253,7 @@ def local_optimizer(optimizer: Any, rate_factor: Any, settings: Mapping[str, flo
             "inner_optimizer": local_optimizer(optimizer.inner_optimizer, rate_factor, settings)
         }
     else:
-        rate = tf.convert_to_tensor(optimizer.learning_rate)
-        rate = rate * tf.cast(rate_factor, rate.dtype)
+        rate = _scaled_rate(optimizer, rate_factor)
         changes = {**settings, "_learning_rate": lambda: rate}
     return _shallow_copy(optimizer, _distribution_strategy=tf.distribute.get_strategy(), **changes)
 
@@ -265,12 +264,7 @@ def adjusted(optimizer: Any, rate_factor: Any, settings: Mapping[str, float]) ->
     own = vars(inner := unwrapped(optimizer))
     before = {name: own[name] for name in ("_learning_rate", *settings)}
     untouched = _shallow_copy(inner)
-
-    def rate() -> tf.Tensor:
-        tuned = tf.convert_to_tensor(untouched.learning_rate)
-        return tuned * tf.cast(rate_factor, tuned.dtype)
-
-    own.update(settings, _learning_rate=rate)
+    own.update(settings, _learning_rate=lambda: _scaled_rate(untouched, rate_factor))
     try:
         yield
     finally:
@@ -333,6 +327,11 @@ def lasting_attributes(callback: keras.callbacks.Callback) -> dict[str, Any]:
     # A monitoring callback turns the sign of `min_delta` when it first compares.
     skipped = ("params", "_model", "min_delta" if hasattr(callback, "monitor_op") else "")
     return {name: value for name, value in vars(callback).items() if name not in skipped}
+
+
+def _scaled_rate(optimizer: Any, factor: Any) -> tf.Tensor:
+    tuned = tf.convert_to_tensor(optimizer.learning_rate)
+    return tuned * tf.cast(factor, tuned.dtype)
 
 
 def _shallow_copy(original: Any, **changes: Any) -> Any:

@@ -103,7 +103,7 @@ def _problem_with(method: str, devices: Sequence[str]) -> str | None:
             [sys.executable, "-c", _PROBE, method, *names],
             env={
                 **os.environ,
-                "PYTHONPATH": os.pathsep.join(sys.path),
+                "PYTHONPATH": installation.python_path(),
                 "TF_FORCE_GPU_ALLOW_GROWTH": "true",
             },
             capture_output=True,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from tfdist import installation
 from tfdist.launch.local import run_workers
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def run_on_cluster(
             [sys.executable, "-m", "tfdist.testing.worker", folder, str(devices_per_worker)],
             workers,
             show,
-            environment={"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            environment={"PYTHONPATH": installation.python_path()},
             timeout=timeout,
         )
         if failure:

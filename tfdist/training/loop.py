@@ -67,11 +67,7 @@ class Loop:
         kind = variant, block.spans[-1] if variant.xla else None
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
-            padded = np.ones((length, 2), np.float32)
-            if factors is not None:
-                padded[first:last] = factors
-            with tf.device(_HOST):
-                varying = [tf.constant(first), tf.constant(last), tf.constant(padded)]
+            varying = call_inputs(length, first, last, factors)
             activity = pulse.Activity.STEPS if kind in self._have_run else pulse.Activity.OWN_WORK
             device = self._replicas.devices[0] if variant.fused else None
             with tf.device(device), pulse.doing(activity):
@@ -194,6 +190,15 @@ class Loop:
             collected = state[1]
         with tf.device(_HOST):
             return [array.concat() for array in collected]
+
+
+def call_inputs(steps: int, first: int, last: int, factors: np.ndarray | None) -> Tensors:
+    """What differs between the calls on one block of `steps` steps."""
+    padded = np.ones((steps, 2), np.float32)
+    if factors is not None:
+        padded[first:last] = factors
+    with tf.device(_HOST):
+        return [tf.constant(first), tf.constant(last), tf.constant(padded)]
 
 
 def step_keys(seed: int, position: int, steps: int) -> np.ndarray:

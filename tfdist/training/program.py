@@ -67,7 +67,6 @@ class Program:
         elif mode == "train" and not self.passes.local_loss and not self._survey.synchronized:
             log.info("The loss may couple rows, so each step runs the forward pass twice.")
 
-        self.has_denominators = self.division != "whole" and self._survey.has_denominators
         if variables.replicas.in_lockstep:
             trial = None  # A TPU compiles the whole step, so there is nothing to choose.
         specs = sample.specs(divided and not reason, rows_known=True)
@@ -117,10 +116,11 @@ class Program:
         self.passes = Passes(
             self._model, self._variables, self._mode, self._spec, self._survey, divided
         )
+        self.has_denominators = divided and self._survey.has_denominators
         self._step = Step(
             self.passes,
             self._compiler,
-            divided and self._survey.has_denominators,
+            self.has_denominators,
             self._survey.synchronized,
         )
         return (

@@ -19,7 +19,7 @@ import cloudpickle
 import keras
 import tensorflow as tf
 
-from tfdist import internals
+from tfdist import installation, internals
 from tfdist.diagnostics.advising.setups import Setup
 from tfdist.diagnostics.advising.trial import Bench, Trial
 from tfdist.launch import failures
@@ -118,7 +118,7 @@ class Isolation:
                 [sys.executable, "-X", "faulthandler", "-c", _CHILD, str(theirs.fileno())],
                 env={
                     **os.environ,
-                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                    "PYTHONPATH": installation.python_path(),
                     "TF_CONFIG": "{}",
                 },
                 stdin=subprocess.DEVNULL,

@@ -16,7 +16,7 @@ from tfdist.training.blocks import Block
 from tfdist.training.compiler import Compiler
 from tfdist.training.lockstep.core import Core, CoreVariables, MaskedStep
 from tfdist.training.lockstep.seating import Seating, places, seats_for
-from tfdist.training.loop import RunSteps, step_keys
+from tfdist.training.loop import RunSteps, call_inputs, step_keys
 from tfdist.training.own_step import has_own_step
 from tfdist.training.passes import Tensors
 from tfdist.training.program import Program
@@ -49,10 +49,7 @@ class LockstepLoop:
         function = self.traced(seating, inputs)
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
-            padded = np.ones((block.steps, 2), np.float32)
-            padded[first:last] = 1 if factors is None else factors
-            with tf.device(_HOST):
-                varying = tf.constant(first), tf.constant(last), tf.constant(padded)
+            varying = call_inputs(block.steps, first, last, factors)
             with pulse.doing(pulse.Activity.OWN_WORK):
                 outputs: Tensors = function(*varying, *inputs)
                 tf.test.experimental.sync_devices()  # A call's time sets the next one's length.
