@@ -37,6 +37,7 @@ class StepPlan:
         gathering: The types of the operations that mix rows, and get them gathered.
         passes: How often a micro-batch runs the forward pass.
         xla: Whether XLA compiles the model, or the regions that it can take, for each batch shape.
+        fusions: The kinds of work, such as attention, that run in a fused form.
         rewrites: The operations that give way to faster equals.
         reduction: How the replicas' gradients are summed.
         update: Whether XLA compiles the optimizer's update.
@@ -47,6 +48,7 @@ class StepPlan:
     gathering: Choice[tuple[str, ...]]
     passes: Choice[int]
     xla: Choice[bool]
+    fusions: Choice[tuple[str, ...]]
     rewrites: Choice[tuple[Rewrite, ...]]
     reduction: Choice[Literal["none", "all-reduce"]]
     update: Choice[Literal["none", "plain", "xla"]]
@@ -71,6 +73,7 @@ def decide(traits: ModelTraits, devices: Devices, options: StepOptions) -> StepP
         _gathering(rows),
         _passes(rows, options),
         xla,
+        _fusions(traits, xla.value),
         _rewrites(traits, devices, options, xla.value),
         _reduction(rows, devices),
         update,
@@ -141,6 +144,14 @@ def _xla(traits: ModelTraits, devices: Devices, options: StepOptions) -> Choice[
         return Choice(False, reason, logging.INFO)
     apart = f" around {', '.join(traits.outside_xla)}" if traits.outside_xla else ""
     return Choice(True, f"XLA compiles the model{apart}, once for each batch shape.")
+
+
+def _fusions(traits: ModelTraits, xla: bool) -> Choice[tuple[str, ...]]:
+    obstacles = [(e.work, e.obstacle or (None if xla else "it needs XLA")) for e in traits.fusible]
+    fused = tuple(dict.fromkeys(work for work, obstacle in obstacles if not obstacle))
+    plain = [f"Some {work} is not fused, because {why}." for work, why in obstacles if why]
+    sentences = [f"Fused kernels compute {', '.join(fused)}."] * bool(fused) + plain
+    return Choice(fused, " ".join(dict.fromkeys(sentences)) or "Nothing is fused.")
 
 
 def _rewrites(

@@ -26,6 +26,14 @@ class RowTraits:
 
 
 @dataclasses.dataclass(frozen=True)
+class Fusible:
+    """A kind of work in a step, for which tfdist has a fused form."""
+
+    work: str  # Such as "attention".
+    obstacle: str | None = None  # Why it keeps its plain form here.
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelTraits:
     """What a model's layers and trace tell about it. A default means that nothing was found."""
 
@@ -43,6 +51,7 @@ class ModelTraits:
     has_update: bool = False
     has_sparse_gradients: bool = False
     outside_xla: tuple[str, ...] = ()  # The layers and operations that XLA compiles around.
+    fusible: tuple[Fusible, ...] = ()
     xla_obstacle: str | None = None
     update_xla_obstacle: str | None = None
 
