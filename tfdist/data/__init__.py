@@ -7,8 +7,8 @@ from tfdist.data.builders.arrays import from_arrays
 from tfdist.data.builders.directory import from_directory
 from tfdist.data.builders.files import from_files
 from tfdist.data.builders.large_images import from_large_images
-from tfdist.data.builders.manifest import from_csv
 from tfdist.data.builders.series import from_series
+from tfdist.data.builders.tables import from_csv, from_parquet
 from tfdist.data.builders.tfds import from_tfds
 from tfdist.data.builders.tfrecords import from_tfrecords
 from tfdist.data.images.box_files import read_boxes
@@ -27,6 +27,7 @@ __all__ = [
     "from_directory",
     "from_files",
     "from_large_images",
+    "from_parquet",
     "from_series",
     "from_tfds",
     "from_tfrecords",

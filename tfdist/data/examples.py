@@ -94,6 +94,12 @@ def objects(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
+def cut_into_rows(items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns a ragged column whose rows are views of `items`, with these lengths."""
+    bounds = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
+    return objects([items[start:stop] for start, stop in bounds])
+
+
 def is_ragged(column: np.ndarray) -> bool:
     return column.dtype == object and column.ndim == 1 and isinstance(column[0], np.ndarray)
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfdist.common.arguments import optional_whole_number
 from tfdist.data import examples as bulk
+from tfdist.data import frames
 from tfdist.data.builders.arrays import ArraySource, as_arrays
 from tfdist.data.examples import present
 from tfdist.data.pipeline import Pipeline
@@ -110,6 +111,24 @@ def open_feed(
         carry_on=names is TRAINING,
         read_often=names in (TRAINING, VALIDATION),
     )
+
+
+def for_inputs_of(model: keras.Model, x: Any) -> Any:
+    """Gives each input of a model its own column, if `x` is a DataFrame that has them all."""
+    inputs = getattr(model, "input", None) if frames.is_frame(x) else None
+    if isinstance(inputs, Mapping):
+        names = list(inputs)
+    elif isinstance(inputs, list | tuple) and len(inputs) > 1:
+        names = [each.name for each in inputs]
+    else:
+        return x
+    if missing := [name for name in names if name not in x.columns]:
+        raise ValueError(
+            f"x has no column {missing[0]!r}, which is an input of model {model.name!r}. Name "
+            "each input after a column, or pass an array for each."
+        )
+    columns = frames.as_dict(x[names], "x")
+    return columns if isinstance(inputs, Mapping) else tuple(columns.values())
 
 
 def hold_out(data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:

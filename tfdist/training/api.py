@@ -71,7 +71,7 @@ def fit(
         validation_freq = range(every, epochs + 1, every)
 
     with begin(model, "train", micro_batch_size, seed) as call:
-        data = x, y, sample_weight
+        data = inputs.for_inputs_of(model, x), y, sample_weight
         if validation_split and validation_data is None:
             data, validation_data = inputs.hold_out(data, validation_split)
         feed = call.feed(

@@ -51,6 +51,7 @@ class CallContext:
         self.seed: int = self.workers.meet(f"tfdist.{_NAMES[mode]}", seed)[0]
 
     def feed(self, data: tuple[Any, Any, Any], names: inputs.Names, **options: Any) -> Feed:
+        data = inputs.for_inputs_of(self.model, data[0]), *data[1:]
         feed = self._feeds[names] = inputs.open_feed(data, self._cache.replicas, names, **options)
         self._cleanup.callback(feed.close)
         if names is inputs.TRAINING:

@@ -35,7 +35,7 @@ def train_on_batch(
     seed: int | None = None,
 ) -> Any:
     """Takes one step on a batch, and returns its loss and metrics."""
-    batch = _batch(x, y, sample_weight)
+    batch = _batch(model, x, y, sample_weight)
     batch = batch if class_weight is None else ClassWeights(class_weight).add_to(batch)
     logs = _step(model, "train", batch, micro_batch_size, seed)
     return logs if return_dict else keras_api.results_in_order(model, logs)
@@ -53,7 +53,7 @@ def test_on_batch(
     seed: int | None = None,
 ) -> Any:
     """Returns the loss and metrics of one batch."""
-    logs = _step(model, "test", _batch(x, y, sample_weight), micro_batch_size, seed)
+    logs = _step(model, "test", _batch(model, x, y, sample_weight), micro_batch_size, seed)
     return logs if return_dict else keras_api.results_in_order(model, logs)
 
 
@@ -62,10 +62,11 @@ def predict_on_batch(
     model: keras.Model, x: Any, *, micro_batch_size: int | None = None, seed: int | None = None
 ) -> Any:
     """Returns the model's outputs for one batch."""
-    return _step(model, "predict", _batch(x)[:1], micro_batch_size, seed)
+    return _step(model, "predict", _batch(model, x)[:1], micro_batch_size, seed)
 
 
-def _batch(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+def _batch(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    x = inputs.for_inputs_of(model, x)
     batch = inputs.checked_arrays((x, y, sample_weight), inputs.Names(), is_batch=True)
     if not len(present(batch)[0]):
         raise ValueError("x has no rows. Pass a batch of at least one.")

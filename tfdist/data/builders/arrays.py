@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tfdist.data import examples as bulk
+from tfdist.data import frames
 from tfdist.data.buffers import aligned_empty, copy_of, fill
+from tfdist.data.digits import as_matrix
 from tfdist.data.permutation import Indices
 from tfdist.data.pipeline import Pipeline
 from tfdist.data.source import Columns, Draws, Source
@@ -81,6 +82,8 @@ def as_arrays(structure: Any, *names: str, is_batch: bool = False, copy: bool = 
             return None
         if isinstance(value, Mapping):
             return {key: convert(item, f"{name}[{key!r}]") for key, item in value.items()}
+        if frames.is_frame(value) and frames.is_mixed(value):
+            return convert(frames.as_dict(value, name), name)
         if bulk.is_nested(value):
             items = [convert(item, f"{name}[{index}]") for index, item in enumerate(value)]
             return bulk.like(value, items)
@@ -109,6 +112,7 @@ def _as_array(value: Any, name: str) -> np.ndarray:
     kind = type(value).__name__
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor) or hasattr(value, "tocoo"):
         raise TypeError(f"{name} is a {kind}, which tfdist cannot batch. Pass a dense array.")
+    value = frames.as_array(value, name) if frames.is_frame(value) else value
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -118,9 +122,10 @@ def _as_array(value: Any, name: str) -> np.ndarray:
             f"{name} is a single {kind}, not an array. Pass an array with a row for each example."
         )
     if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
-        # A table with columns of several numeric types arrives as objects.
         if all(isinstance(item, int | float | np.number | np.bool_) for item in array.flat):
-            return array.astype(keras.config.floatx())
+            columns = enumerate(array.reshape(len(array), -1).T)
+            named = {f"{name}[:, {at}]": np.array(column.tolist()) for at, column in columns}
+            return as_matrix(named, "Pass ids as an array of their own.").reshape(array.shape)
         kinds = ", ".join(sorted({type(item).__name__ for item in array.flat}))
         raise TypeError(f"{name} holds values of type {kinds}. Pass all numbers or all strings.")
     if array.dtype.kind in "Mm":

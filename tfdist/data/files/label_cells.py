@@ -1,4 +1,4 @@
-"""Turns the label columns of a CSV file into class ids, numbers or a flag for each class."""
+"""Turns the label columns of a table into class ids, numbers or a flag for each class."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfdist.data.classes import encode_labels, normalized
+from tfdist.data.digits import as_matrix
 from tfdist.data.examples import delivered, objects
 
 if TYPE_CHECKING:
@@ -21,13 +22,17 @@ type Named = tuple[np.ndarray, Sequence[str] | None]
 
 
 def single_labels(table: Table, name: str, class_names: Sequence[str] | None) -> Named:
-    text, is_number = table.text(name), table.is_number(name)
-    if class_names is not None and (not is_number.all() or set(text) <= set(map(str, class_names))):
-        return encode_labels(text, len(text), class_names)
+    is_number = table.is_number(name)
+    if class_names is not None:
+        text = table.text(name)
+        if not is_number.all() or set(text) <= set(map(str, class_names)):
+            return encode_labels(text, len(text), class_names)
     if is_number.mean() > 0.5:  # Then any other cell is a slip, and not a class.
-        values = table.numbers(name)
-        whole = (values == np.rint(values)).all() and np.abs(values).max() < 2**31
-        return values.astype(np.int32) if whole else delivered(values), class_names
+        values = table.exact_numbers(name)
+        if values.dtype == np.int64 and np.abs(values).max() < 2**31:
+            return values.astype(np.int32), class_names
+        return as_matrix({name: values}, "Number such labels from 0.")[:, 0], class_names
+    text = table.text(name)
     _refuse_lists(table, name, text)
     check_spellings(table, name, text, np.arange(len(text)))
     return encode_labels(text, len(text), None)

@@ -64,11 +64,12 @@ def read_boxes(
     if file.lower().endswith(".json"):
         names, rows, boxes, class_names = _from_coco(file, encoding, class_names)
     else:
-        from tfdist.data.files.table import Table  # Arrow is slow to import.
+        from tfdist.data.files.csv_file import CsvFile  # Arrow is slow to import.
+        from tfdist.data.files.table import Table
 
         if unknown := set(columns or ()) - _COLUMNS.keys():
             raise ValueError(f"columns has {unknown.pop()!r}. Its keys are {', '.join(_COLUMNS)}.")
-        table = Table(file, list((columns or {}).values()), encoding, decimal)
+        table = Table([CsvFile(file, list((columns or {}).values()), encoding)], decimal)
         names, rows, boxes, class_names = _from_table(table, columns or {}, class_names)
     folder = os.path.dirname(file) if root is None else storage.as_path(root)
     given = resolved(names, folder)
