@@ -1,86 +1,88 @@
 """Times tfdist beside its peers, one after the other, and prints the ratios.
 
 python -m benchmarks --models=tiny,mlp --setups=two-devices --peers=stock
+python -m benchmarks --models=real --setups=one-device --json=figures.jsonl
 """
 
 from __future__ import annotations
 
+import collections
 import itertools
-from typing import Any
+import json
+from collections.abc import Collection
 
 from absl import app, flags
 
+from benchmarks import report
+from benchmarks.peers import PEERS, SETUPS, VARIANTS, trials_of
 from benchmarks.trial import Trial
-from benchmarks.turns import results_of
-from benchmarks.workloads import WORKLOADS
+from benchmarks.turns import Record, records_of
+from benchmarks.workloads import GROUPS, PRECISIONS, WORKLOADS
 
-SETUPS = ("one-device", "two-devices", "two-workers")
-_CALLS, _HAVE_LATER_CALLS = ("evaluate", "predict"), ("tfdist", "stock")
-_WITH_AND_WITHOUT_XLA = [{"steps_per_execution": 50, "jit_compile": jit} for jit in (False, True)]
-# Each peer's setups, and the `compile` options of which its best counts.
-PEERS: dict[str, tuple[tuple[str, ...], list[dict[str, Any]]]] = {
-    "stock": (SETUPS[:2], [{}]),
-    "tuned": (SETUPS[:1], _WITH_AND_WITHOUT_XLA),
-    "auto-jit": (SETUPS[:1], _WITH_AND_WITHOUT_XLA[:1]),
-    "tf-keras": (SETUPS, [{}, *_WITH_AND_WITHOUT_XLA]),
-    "loop": (SETUPS, [{}]),
-    "one-worker": (SETUPS[2:], [{}]),  # tfdist again, on the cores of one of the two workers.
-    "jax": (SETUPS[:1], [{"steps_per_execution": 10}]),
-}
 
-_MODELS = flags.DEFINE_list("models", "tiny,mlp,cnn", f"Any of {', '.join(WORKLOADS)}.")
-_SETUPS = flags.DEFINE_list("setups", ",".join(SETUPS), f"Any of {', '.join(SETUPS)}.")
-_PEERS = flags.DEFINE_list("peers", ",".join(PEERS), f"Any of {', '.join(PEERS)}.")
-_LATER = flags.DEFINE_list("also", "", f"Calls to time after fit: {', '.join(_CALLS)}.")
-_PRECISION = flags.DEFINE_enum("precision", "float32", ["float32", "mixed_bfloat16"], "For all.")
-_STEPS = flags.DEFINE_integer("steps", None, "In an epoch. By default, it suits the model.")
+def _some_of(
+    name: str, default: Collection[str], known: Collection[str], purpose: str
+) -> flags.FlagHolder[list[str]]:
+    listed = ", ".join(known)
+    flag = flags.DEFINE_list(name, ",".join(default), f"{purpose} Any of {listed}.")
+    flags.register_validator(flag, set(known).issuperset, f"Choose from {listed}.")
+    return flag
+
+
+_MODELS = _some_of("models", ["tiny", "mlp", "cnn"], [*GROUPS, *WORKLOADS], "Groups or workloads.")
+_SETUPS = _some_of("setups", SETUPS, SETUPS, "The devices.")
+_PEERS = _some_of("peers", PEERS, [*PEERS, *VARIANTS], "Peers, or single variants of them.")
+_LATER = _some_of("also", [], ["evaluate", "predict"], "Calls to time after fit.")
+_PRECISION = flags.DEFINE_enum("precision", None, PRECISIONS, "By default, the workload's own.")
+_STEPS = flags.DEFINE_integer("steps", None, "In an epoch. By default, it suits the model.", 1)
 _AT_ONCE = flags.DEFINE_bool(
     "at_once", False, "All start and compile side by side, and are then timed in turn."
 )
-for _flag, _known in ((_MODELS, WORKLOADS), (_SETUPS, SETUPS), (_PEERS, PEERS), (_LATER, _CALLS)):
-    flags.register_validator(_flag, set(_known).issuperset, f"Choose from {', '.join(_known)}.")
+_JSON = flags.DEFINE_string("json", None, "A file that gains a line as each trial ends.")
+_TIMEOUT = flags.DEFINE_float(
+    "timeout", 900, "Seconds for a trial. With --at_once: to get ready, and again for its turn."
+)
 
 
-def trials_of(setup: str, workload: str, contender: str) -> list[Trial]:
-    setups, options = PEERS.get(contender, (SETUPS, [{}]))
-    later = _LATER.value if contender in _HAVE_LATER_CALLS else []
-    waits = _AT_ONCE.value and setup != "two-workers"
-    shared = contender, workload, setup, _PRECISION.value, _STEPS.value
-    return [Trial(*shared, each, later, waits) for each in options if setup in setups]
+def _trials() -> list[Trial]:
+    workloads = dict.fromkeys(name for each in _MODELS.value for name in GROUPS.get(each, [each]))
+    plan = itertools.product(_SETUPS.value, workloads, ["tfdist", *_PEERS.value])
+    return [
+        trial
+        for setup, workload, contender in plan
+        for trial in trials_of(
+            contender,
+            workload,
+            setup,
+            precision=_PRECISION.value,
+            steps=_STEPS.value,
+            later_tasks=_LATER.value,
+            at_once=_AT_ONCE.value,
+        )
+    ]
 
 
-def report(name: str, result: dict[str, Any], ours: dict[str, Any]) -> None:
-    if "failure" in result:
-        print(f"  {name:10} failed: {result['failure']}", flush=True)
-        return
-    first, *_, last = result["losses"]
-    for task, rate in result["rows_per_second"].items():
-        ratio = ours.get("rows_per_second", {}).get(task, float("nan")) / rate
-        line = f"  {name:10} {task:8} {rate:11,.0f} rows/s on {result['device']}"
-        line += f"   tfdist is {ratio:6.2f}x"
-        if task == "fit":
-            if not _AT_ONCE.value:
-                line += f"   first epoch {result['first_epoch_seconds']:5.1f} s"
-            line += f"   {result['updates']} updates   loss {first:.3f} -> {last:.3f}"
-        print(line, flush=True)
+def _store(text: str) -> None:
+    if _JSON.value:
+        with open(_JSON.value, "a") as file:
+            file.write(text)
 
 
 def main(_: list[str]) -> int:
-    plan = itertools.product(_SETUPS.value, _MODELS.value, ["tfdist", *_PEERS.value])
-    trials = [trial for each in plan for trial in trials_of(*each)]
-    pairs = zip(trials, results_of(trials), strict=True)
-    failed = False
-    ours: dict[str, Any] = {}
-    for (setup, workload, name), own in itertools.groupby(
-        pairs, lambda pair: (pair[0].setup, pair[0].workload, pair[0].contender)
-    ):
-        results = (result for _, result in own)
-        best = max(results, key=lambda result: result.get("rows_per_second", {}).get("fit", 0))
-        if name == "tfdist":
-            print(f"{workload}, {setup}, {_PRECISION.value}", flush=True)
-            failed, ours = failed or "failure" in best, best
-        report(name, best, ours)
-    return int(failed)
+    _store("")  # A bad path fails before the work.
+    trials = _trials()
+    expected = collections.Counter((trial.setup, trial.workload) for trial in trials)
+    groups: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
+    for record in records_of(trials, _TIMEOUT.value):
+        _store(json.dumps(record) + "\n")
+        key = record["setup"], record["workload"]
+        groups[key].append(record)
+        if len(groups[key]) == expected[key]:
+            report.print_workload(groups[key])
+    records = list(itertools.chain(*groups.values()))
+    if len(groups) > 1:
+        report.print_means(records)
+    return int(any("failure" in each for each in records if each["contender"] == "tfdist"))
 
 
 if __name__ == "__main__":

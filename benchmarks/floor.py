@@ -16,7 +16,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import PLAIN, Workload
 
 _ADAMS_TRANSFERS = 7  # It reads a weight, its gradient and two moments, and writes three of them.
 
@@ -49,7 +49,7 @@ def costs(workload: Workload) -> Iterator[tuple[int, int]]:
             y = model(x, training=True)
         return tape.gradient(y, weights)
 
-    spec = tf.TensorSpec([workload.batch_size, *workload.input_shape], model.input.dtype)
+    spec = tf.TensorSpec([workload.batch_size, *model.input.shape[1:]], model.input.dtype)
     for operation in tf.function(gradients).get_concrete_function(spec).graph.get_operations():
         tensors = [
             each for each in (*operation.inputs, *operation.outputs) if each.dtype.is_floating
@@ -77,14 +77,14 @@ def _multiplications(operation: tf.Operation, shapes: list[tf.TensorShape]) -> i
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--models", nargs="+", choices=PLAIN, default=list(PLAIN))
     parser.add_argument("--precision", choices=["float32", "mixed_bfloat16"], default="float32")
     given = parser.parse_args()
     keras.mixed_precision.set_global_policy(given.precision)
     speed, bandwidth = measured_rates(given.precision.removeprefix("mixed_"))
     print(f"{speed / 1e9:,.0f} GFLOP/s and {bandwidth / 1e9:,.0f} GB/s")
     for name in given.models:
-        parts = list(costs(WORKLOADS[name]))
+        parts = list(costs(PLAIN[name]))
         operations, size = map(sum, zip(*parts, strict=True))
         floor = sum(max(count / speed, moved / bandwidth) for count, moved in parts)
         print(f"{name:12} {operations / 1e9:9.3f} GFLOP {size / 1e6:8.1f} MB {floor * 1e3:8.3f} ms")

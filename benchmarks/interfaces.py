@@ -21,7 +21,7 @@ import tensorflow as tf
 
 import tfdist
 from benchmarks import input_files
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import PLAIN, Workload
 from tfdist import callbacks
 
 
@@ -97,7 +97,7 @@ CASES = [name for name in vars(Interfaces) if not name.startswith("_")]
 
 
 def compare(name: str, cases: list[str], seconds: float, rounds: int, folder: Path) -> None:
-    workload, strategy = WORKLOADS[name], tfdist.get_strategy()
+    workload, strategy = PLAIN[name], tfdist.get_strategy()
     steps = workload.steps(on_gpu=bool(tf.config.list_physical_devices("GPU")))
     interfaces = Interfaces(workload, steps, folder)
     with strategy.scope():
@@ -113,7 +113,7 @@ def compare(name: str, cases: list[str], seconds: float, rounds: int, folder: Pa
             raise RuntimeError(f"{arguments.__name__} made {updates} of {epochs * steps} updates.")
         return taken
 
-    takes_photos = workload.input_shape[2:] == (3,) and not workload.label_each_pixel
+    takes_photos = model.input.shape[3:] == (3,) and len(model.output.shape) == 2
     cases = [case for case in cases if case != "jpegs" or takes_photos]
     chosen = {case: getattr(interfaces, case) for case in ["arrays", *cases]}
     for arguments in chosen.values():
@@ -137,7 +137,7 @@ def _seconds_to_read(source: Any) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=["mlp", "cnn"])
+    parser.add_argument("--models", nargs="+", choices=PLAIN, default=["mlp", "cnn"])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--devices", type=int, default=1, help="virtual ones")
     parser.add_argument("--seconds", type=float, default=10, help="of a call on arrays")

@@ -13,6 +13,7 @@ import time
 from benchmarks.workloads import WORKLOADS
 from tfdist.machine.cache_folder import FOLDER_VARIABLE
 
+_ON_ARRAYS = [name for name, workload in WORKLOADS.items() if workload.feed == "arrays"]
 _SET_UP = """
 import sys, time, keras, tfdist
 case, devices = sys.argv[1], int(sys.argv[2])
@@ -34,6 +35,7 @@ assert history.history["val_accuracy"][-1] > 0.7
 _FIRST_STEP = """
 from benchmarks.workloads import WORKLOADS
 workload = WORKLOADS[case]
+keras.mixed_precision.set_global_policy(workload.precision)
 x, y = workload.data(1)
 with strategy.scope():
     model = workload.compiled(keras)
@@ -74,7 +76,7 @@ def first_step(model: str, devices: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=["digits", *WORKLOADS], default=["digits"])
+    parser.add_argument("--cases", nargs="+", choices=["digits", *_ON_ARRAYS], default=["digits"])
     parser.add_argument("--devices", nargs="+", type=int, default=[1, 2], help="virtual ones")
     parser.add_argument("--rounds", type=int, default=3, help="on digits; the median counts")
     given = parser.parse_args()

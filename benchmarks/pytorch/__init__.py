@@ -1,0 +1,1 @@
+"""The PyTorch peers: a twin of each of the real workloads, and a loop that trains it."""
