@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from tfdist.training import evaluate, explain, fit, predict
     from tfdist.training.attaching import attach
+    from tfdist.training.batchwise import predict_batches
     from tfdist.training.exporting import export
 
 __version__ = VERSION
@@ -40,6 +41,7 @@ __all__ = [
     "multi_worker",
     "one_device",
     "predict",
+    "predict_batches",
     "testing",
     "tpu",
     "virtual_devices",
@@ -56,6 +58,7 @@ _HOMES = {
     "is_chief": "platforms",
     "log_dir": "platforms",
     "predict": "training",
+    "predict_batches": "training.batchwise",
 }
 
 

@@ -13,13 +13,11 @@ from tfdist.common.arguments import whole_number
 from tfdist.data.pipeline import Pipeline
 from tfdist.engine.plan import StepPlan
 from tfdist.feeds import inputs
-from tfdist.feeds.base import Feed
 from tfdist.internals import keras_api, tf_api
-from tfdist.training.context import CallContext, begin
+from tfdist.training.context import begin
 from tfdist.training.events import may_steer
 from tfdist.training.hooks import FitOptions, Progress
 from tfdist.training.overrides import through_own_method
-from tfdist.training.pacing import Pacer
 from tfdist.training.trainer import Trainer
 
 type Verbose = int | Literal["auto"]
@@ -136,7 +134,7 @@ def evaluate(
             steps=steps,
             steered=may_steer(callbacks),
         )
-        logs = _ready(call, feed, call.callbacks(callbacks, verbose, 1, feed)).evaluate(0)
+        logs = call.pacer(feed, call.callbacks(callbacks, verbose, 1, feed)).evaluate(0)
     return logs if return_dict else keras_api.results_in_order(model, logs)
 
 
@@ -162,7 +160,8 @@ def predict(
             steered=may_steer(callbacks),
         )
         callbacks = call.callbacks(callbacks, verbose, 1, feed)
-        pacer = _ready(call, feed, callbacks)
+        pacer = call.pacer(feed, callbacks)
+        pacer.runner.predictions.expected_rows = (feed.steps_per_epoch or 0) * feed.batch_size
         model.stop_predicting = False
         callbacks.on_predict_begin()
         pacer.run_epoch(Progress(0))
@@ -190,12 +189,3 @@ def explain(model: keras.Model, x: Any, y: Any = None, **fit_options: Any) -> St
         if option("verbose") != 0 and call.workers.is_chief:
             print(plan)
     return plan
-
-
-def _ready(call: CallContext, feed: Feed, callbacks: keras.callbacks.CallbackList) -> Pacer:
-    """Checks and compiles all that `evaluate` or `predict` needs."""
-    call.check_agreement()
-    pacer = Pacer(call.runner(feed, call.mode), callbacks, call.workers)
-    call.keep_in_step(callbacks, pacer)
-    call.compile_ahead(pacer)
-    return pacer

@@ -23,6 +23,7 @@ from tfdist.feeds import inputs
 from tfdist.feeds.base import Blocks, Feed
 from tfdist.internals import tf_api
 from tfdist.machine import heartbeat
+from tfdist.strategies.workers import Workers
 from tfdist.training import agreement, events
 from tfdist.training.checks import check_class_names, check_model, check_scope
 from tfdist.training.epoch import EpochRunner
@@ -30,6 +31,8 @@ from tfdist.training.experience import Experience
 from tfdist.training.pacing import Pacer
 
 _NAMES = {"train": "fit", "test": "evaluate", "predict": "predict"}
+
+_suspended: list[Workers] = []  # Of the calls that wait for the user's code.
 
 
 class CallContext:
@@ -42,10 +45,12 @@ class CallContext:
         micro_batch_size: int | None,
         seed: int,
         cleanup: contextlib.ExitStack,
+        surroundings: contextlib.ExitStack,
     ) -> None:
         self.replicas, self.workers = cache.replicas, cache.replicas.workers
         self._cache, self.mode, self._cleanup = cache, mode, cleanup
         self.model, self.micro_batch_size = cache.model, micro_batch_size
+        self._surroundings = surroundings
         self.sharing: WeightSharing | None = None
         self._feeds: dict[inputs.Names, Feed] = {}
         self.seed: int = self.workers.meet(f"tfdist.{_NAMES[mode]}", seed)[0]
@@ -110,6 +115,26 @@ class CallContext:
         jobs = (job for pacer in pacers for job in pacer.runner.compilations(pacer.every_step))
         compile_ahead(jobs)
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Gives the thread back to the user's code as it was before the call, for a while."""
+        self._surroundings.close()
+        _suspended.append(self.workers)
+        try:
+            yield
+        finally:
+            _suspended.remove(self.workers)
+            _surround(self._surroundings)
+            _silence(self._surroundings, self.workers)
+
+    def pacer(self, feed: Feed, callbacks: keras.callbacks.CallbackList) -> Pacer:
+        """Checks and compiles all that `evaluate` or `predict` needs."""
+        self.check_agreement()
+        pacer = Pacer(self.runner(feed, self.mode), callbacks, self.workers)
+        self.keep_in_step(callbacks, pacer)
+        self.compile_ahead(pacer)
+        return pacer
+
     def callbacks(
         self, callbacks: Any, verbose: Any, epochs: int, feed: Feed
     ) -> keras.callbacks.CallbackList:
@@ -126,17 +151,32 @@ def begin(
     check_model(model, mode)
     micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
     caller = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
-    with release.postponed(), tf_api.outside_strategy(), contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(heartbeat.doing(heartbeat.Activity.OWN_WORK))
+    surroundings = contextlib.ExitStack()
+    with release.postponed(), surroundings, contextlib.ExitStack() as cleanup:
+        _surround(surroundings)
         cleanup.enter_context(reusing_memory())
         check_scope(model, mode, caller)
         cache = ModelCache.of(model)
         workers = cache.replicas.workers
+        if workers.count > 1 and workers in _suspended:
+            raise RuntimeError(
+                "An iterator from predict_batches is still open, and a cluster makes one call at "
+                "a time. Finish the loop over it, or call its close(), first."
+            )
         cleanup.enter_context(workers.in_a_call())
         if workers.count > 1 and model.run_eagerly:
             raise ValueError("run_eagerly=True does not work on a cluster. Debug in one process.")
-        if not workers.is_chief and keras.config.is_interactive_logging_enabled():
-            keras.config.disable_interactive_logging()
-            cleanup.callback(keras.config.enable_interactive_logging)
+        _silence(surroundings, workers)
         seed = Experience.of(model).seed(seed, training=mode == "train")
-        yield CallContext(cache, mode, micro_batch_size, seed, cleanup)
+        yield CallContext(cache, mode, micro_batch_size, seed, cleanup, surroundings)
+
+
+def _surround(stack: contextlib.ExitStack) -> None:
+    stack.enter_context(tf_api.outside_strategy())
+    stack.enter_context(heartbeat.doing(heartbeat.Activity.OWN_WORK))
+
+
+def _silence(stack: contextlib.ExitStack, workers: Workers) -> None:
+    if not workers.is_chief and keras.config.is_interactive_logging_enabled():
+        keras.config.disable_interactive_logging()
+        stack.callback(keras.config.enable_interactive_logging)

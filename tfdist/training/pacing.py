@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import keras
@@ -68,6 +68,18 @@ class Pacer:
         adjuster: AdjustsOptimizer | None = None,
     ) -> Logs | None:
         """Runs the rest of `progress.epoch`. Returns its logs, or None if no batch was left."""
+        for _ in self.batches(progress, hook, adjuster):
+            pass
+        has_logs = progress.step and self._mode != "predict"
+        return self.runner.logs(of_epoch=True) if has_logs else None
+
+    def batches(
+        self,
+        progress: Progress,
+        hook: PauseHook | None = None,
+        adjuster: AdjustsOptimizer | None = None,
+    ) -> Generator[None, None, None]:
+        """Runs the rest of `progress.epoch`, and yields each time that batch hooks have run."""
         runner, sharing, every_step = self.runner, self.sharing, self.every_step
         shown = any(map(shows_progress, self._callbacks.callbacks))
         begin = getattr(self._callbacks, f"on_{self._mode}_batch_begin")
@@ -95,13 +107,14 @@ class Pacer:
                     sharing.mark()
                 if not progress.step % pace.period:
                     self._end_batch(progress, pace)
+                    yield
                     if self._workers.count == 1 and self._is_told_to_stop():
                         break
         if pace and progress.step % pace.period:
             self._end_batch(progress, pace)
+            yield
         if sharing and has_shared and not is_marked:
             sharing.mark()
-        return runner.logs(of_epoch=True) if progress.step and self._mode != "predict" else None
 
     def agree(
         self, every_step: bool = False, shown: bool = False, more: Sequence[float] = ()
@@ -114,6 +127,7 @@ class Pacer:
         own_rate = float(rate.numpy()) if isinstance(rate, keras.Variable) else 0.0
         seconds = _SECONDS_PER_CALL if workers.count == 1 else _SECONDS_PER_CALL_ON_A_CLUSTER
         own_steps = max(int(seconds / self.runner.seconds_per_step), 1)
+        own_steps = min(own_steps, self.runner.predictions.most_steps)
         own_steps = 1 if self.runner.outputs_vary else own_steps
         wishes = [self._is_told_to_stop(), every_step, shown]
         chiefs = [own_steps, model.steps_per_execution, own_rate] if workers.is_chief else [0, 0, 0]
