@@ -36,6 +36,7 @@ class StepPlan:
         division: How a batch is cut into micro-batches.
         gathering: The types of the operations that mix rows, and get them gathered.
         passes: How often a micro-batch runs the forward pass.
+        shapes: Whether batches have one length, a few that are compiled, or any.
         xla: Whether XLA compiles the model, or the regions that it can take, for each batch shape.
         fusions: The kinds of work, such as attention, that run in a fused form.
         rewrites: The operations that give way to faster equals.
@@ -47,6 +48,7 @@ class StepPlan:
     division: Choice[Division]
     gathering: Choice[tuple[str, ...]]
     passes: Choice[int]
+    shapes: Choice[Literal["fixed", "ladder", "any"]]
     xla: Choice[bool]
     fusions: Choice[tuple[str, ...]]
     rewrites: Choice[tuple[Rewrite, ...]]
@@ -72,12 +74,13 @@ def decide(traits: ModelTraits, devices: Devices, options: StepOptions) -> StepP
         division,
         _gathering(rows),
         _passes(rows, options),
+        _shapes(options, _xla(traits, devices, dataclasses.replace(options, regular=True)).value),
         xla,
         _fusions(traits, xla.value),
         _rewrites(traits, devices, options, xla.value),
         _reduction(rows, devices),
         update,
-        _loop(traits, devices, compiled and division.value == "whole"),
+        _loop(traits, devices, compiled and division.value == "whole" and not options.varies),
     )
 
 
@@ -119,6 +122,17 @@ def _passes(rows: RowTraits | None, options: StepOptions) -> Choice[int]:
         reason = f"Rows meet {rows.exchanges} times a step, so memory follows the whole batch."
         return Choice(1, reason, logging.WARNING)
     return Choice(1, "Each micro-batch takes one forward pass.")
+
+
+def _shapes(options: StepOptions, could_compile: bool) -> Choice[Any]:
+    if not options.regular:
+        because = f", because {options.shape_obstacle}" if options.shape_obstacle else ""
+        level = logging.INFO if because and could_compile else logging.DEBUG
+        return Choice("any", f"Batches run in whatever shapes they have{because}.", level)
+    if options.varies:
+        reason = "Batches come in a few lengths, and are padded to those only where that is exact."
+        return Choice("ladder", reason)
+    return Choice("fixed", "All batches have the same lengths.")
 
 
 def _xla(traits: ModelTraits, devices: Devices, options: StepOptions) -> Choice[bool]:

@@ -13,14 +13,16 @@ from tfdist.data.examples import present
 from tfdist.data.order import pack
 from tfdist.data.permutation import Indices
 from tfdist.feeds.blocks import Block, Division
+from tfdist.feeds.shapes import Padding
 
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """How batches are cut into micro-batches."""
+    """How batches are cut into micro-batches, and how far they may be padded."""
 
     division: Division
     limit: int | None  # The most rows in one; by default a replica's share.
+    padding: Padding | None = None  # Without it, the first batch of a new length ends compiling.
 
     def spans(self, edges: Indices, share: int) -> list[tuple[int, int]]:
         """Where each micro-batch starts and stops, for a batch that may be cut at `edges`."""

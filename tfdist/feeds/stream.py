@@ -29,6 +29,8 @@ from tfdist.feeds.ready import Arrays, ReadyBatches, shapes_of, spec_of
 from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import OtherWorkerError
 
+type Stacks = list[Arrays]  # Runs of batches of one shape, each as [step, row, ...].
+
 
 class StreamFeed(ReadyBatches):
     """Stacks the batches of a dataset, a `PyDataset` or a generator into blocks."""
@@ -55,8 +57,8 @@ class StreamFeed(ReadyBatches):
             "the number of batches in the data": repr(self.steps_per_epoch),
             "the structure of the data": repr([(a.dtype.name, a.ndim) for a in first[0]]),
         }
-        super().__init__(replicas, restructure(peeked[0], self._workers.broadcast(first[0])))
-        self._widen(shapes_of(self._workers.broadcast(first[-1])))
+        sample, second = self._workers.broadcast(first[0]), self._workers.broadcast(first[-1])
+        super().__init__(replicas, restructure(peeked[0], sample), shapes_of(second))
         if not self._workers.is_chief:
             self._stream.restart()
 
@@ -77,13 +79,16 @@ class StreamFeed(ReadyBatches):
             "batch_size": self.batch_size,
             "is_rebatched": self._batches.is_rebatched,
             "marks": self.marks(),
+            "shapes": self._rule.state(),
             "epochs": list(map(vars, self._batches.records)),
         }
 
     def resume(self, epoch: int, step: int, place: dict[str, Any]) -> None:
+        marks, ratio = place.get("marks"), place["batch_size"] / self.batch_size
+        if "shapes" in place and ratio == 1:
+            self._rule.restore(place["shapes"])
         if not self._workers.is_chief:
             return
-        marks, ratio = place.get("marks"), place["batch_size"] / self.batch_size
         repeats = marks is None or comparing.begins_with(self._stream.first, marks)
         records = [EpochRecord(**each) for each in place.get("epochs", ())]
         for record in records:
@@ -127,7 +132,7 @@ class StreamFeed(ReadyBatches):
         start, is_chief = at.step, self._workers.is_chief
         with contextlib.ExitStack() as cleanup:
             batches = cleanup.enter_context(self._batches.epoch(at, is_chief))
-            room = self._capacity(self._sample)
+            room = self._capacity(shapes_of(self._sample))
             checked = (self._checked(self._transform(batch)) for batch in batches)
             prefetcher = cleanup.enter_context(contextlib.closing(Prefetcher(checked, room)))
             stacks = self._stacks(prefetcher)
@@ -137,41 +142,41 @@ class StreamFeed(ReadyBatches):
                 yield block
                 self._stream.use(at.step * is_chief)
 
-    def _blocks(self, stacks: Iterator[Arrays], start: int, cut: Cut) -> Iterator[Block | None]:
-        for stack in stacks:
-            yield self._block(stack, start, cut) if stack else None
-            start += len(stack[0]) if stack else 0
+    def _blocks(self, readings: Iterator[Stacks], start: int, cut: Cut) -> Iterator[Block | None]:
+        for stacks in readings:
+            yield from self._blocks_of(stacks, start, cut) if stacks else [None]
+            start += sum(len(stack[0]) for stack in stacks)
 
-    def _stacks(self, prefetcher: Prefetcher[Arrays]) -> Iterator[Arrays]:
-        """Runs of batches of one shape, as [step, row, ...]. It yields [] while none comes."""
+    def _stacks(self, prefetcher: Prefetcher[Arrays]) -> Iterator[Stacks]:
+        """The batches that have come so far, which may be none."""
         batch_bytes = sum(array.nbytes for array in self._sample)
         for length in growing(first_steps(self._replicas, batch_bytes), MAX_STEPS):
             if (taken := prefetcher.take(length)) is None:
                 return
-            if not taken:
-                yield []
-            for _, alike in itertools.groupby(taken, shapes_of):
-                batches = list(alike)
-                yield from map(_stacked, itertools.batched(batches, self._capacity(batches[0])))
+            yield [
+                _stacked(batches)
+                for shapes, alike in itertools.groupby(taken, shapes_of)
+                for batches in itertools.batched(alike, self._capacity(shapes))
+            ]
 
-    def _chiefs_stacks(self, stacks: Iterator[Arrays]) -> Iterator[Arrays]:
-        def send(news: str, stack: Arrays) -> list[Any]:
-            message = np.array(news.encode(), object)
-            return self._workers.broadcast([message, *stack], channel=INPUT_CHANNEL)
+    def _chiefs_stacks(self, readings: Iterator[Stacks]) -> Iterator[Stacks]:
+        def send(news: str, stacks: Stacks) -> list[Any]:
+            arrays = [np.array(news.encode(), object), *itertools.chain(*stacks)]
+            return self._workers.broadcast(arrays, channel=INPUT_CHANNEL)
 
         while True:
             try:
-                stack = next(stacks, None)
+                stacks = next(readings, None)
             except Exception as error:
                 send(repr(error), [])
                 raise
-            news, *stack = send("end" if stack is None else "more", stack or [])
+            news, *arrays = send("end" if stacks is None else "more", stacks or [])
             news = np.asarray(news).item().decode()
             if news == "end":
                 return
             if news != "more":
                 raise OtherWorkerError(f"The chief could not read {self._stream.name}: {news}")
-            yield stack
+            yield list(map(list, itertools.batched(arrays, len(self._first))))
 
     def _checked(self, batch: Any) -> Arrays:
         arrays = present(batch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Generator, Iterator
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,7 @@ from tfdist.engine.metrics import RunningMetrics, as_python
 from tfdist.engine.plan import StepPlan
 from tfdist.feeds.base import Blocks, Cut
 from tfdist.feeds.blocks import Block, Sample, to_transit
+from tfdist.feeds.ready import Postponed, VaryingBlock, varies
 from tfdist.training.checks import check_adjustable, check_groups_fit
 from tfdist.training.experience import Experience
 from tfdist.training.hints import Hints
@@ -73,7 +74,8 @@ class EpochRunner:
             self._options, Sample(feed.element_spec, batch, feed.group_size)
         )
         self._prepared = prepared = self._loop.prepared
-        self._cut = Cut(prepared.plan().division.value, self._limit)
+        self._cut = Cut(prepared.plan().division.value, self._limit, self._loop.padding)
+        self._plans: dict[tuple[object, ...], StepPlan] = {}
         self.cuts_freely = prepared.plan(limited=True).division.value == "divided"
         self.outputs_vary = prepared.traits.outputs_vary
         self._known_metrics = None if self.mode == "predict" else self._cache.metrics()
@@ -82,9 +84,7 @@ class EpochRunner:
     def plan(self) -> StepPlan:
         """The plan for the feed's first batches."""
         first = next(self._feed.outlines(self._cut), None)
-        return self._prepared.plan(
-            regular=bool(first and first.regular), even=not first or first.even
-        )
+        return self._prepared.plan(**(_facts_of(first) if first else {"regular": False}))
 
     def used_variables(self) -> list[tf.Variable]:
         traced = (variable for trace in self._prepared.traces for variable in trace.variables)
@@ -109,7 +109,7 @@ class EpochRunner:
         devices, long_calls = self._prepared.devices, self._has_long_calls(every_step)
         self._began, self._has_run = time.perf_counter() - progress.seconds, False
         with contextlib.closing(self._feed.blocks(epoch, progress, self._cut)) as blocks:
-            for block in self._hints.timing(blocks):
+            for block in _made(self._hints.timing(blocks)):
                 if block is None:
                     yield 0
                     continue
@@ -143,6 +143,7 @@ class EpochRunner:
         if self.mode == "train":
             self._hints.hear(self.seconds_per_step, steps)
         if self.mode == "predict":
+            outputs = block.cropped(outputs) if isinstance(block, VaryingBlock) else outputs
             self.predictions.add(outputs, block, first, first + steps)
 
     @property
@@ -175,8 +176,26 @@ class EpochRunner:
         self._run_steps = self._loop.bind(self._block, self._plan_for(self._block), *self._binding)
 
     def _plan_for(self, block: Block) -> StepPlan:
-        self._prepared.announce(plan := self._prepared.plan(regular=block.regular, even=block.even))
-        return plan
+        facts = _facts_of(block)
+        if (key := tuple(facts.values())) not in self._plans:
+            self._plans[key] = self._prepared.plan(**facts)
+            self._prepared.announce(self._plans[key])
+        return self._plans[key]
 
     def _has_long_calls(self, every_step: bool) -> bool:
         return not every_step and (self._feed.steps_per_epoch or 0) >= _LONG_EPOCH
+
+
+def _facts_of(block: Block) -> dict[str, Any]:
+    """The `StepOptions` that follow from a block."""
+    return {
+        "regular": block.regular,
+        "even": block.even,
+        "varies": varies(block.element_spec),
+        "shape_obstacle": block.obstacle if isinstance(block, VaryingBlock) else None,
+    }
+
+
+def _made(blocks: Iterator[Block | None]) -> Iterator[Block | None]:
+    for block in blocks:
+        yield from block.make() if isinstance(block, Postponed) else [block]

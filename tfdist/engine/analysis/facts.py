@@ -77,3 +77,5 @@ class StepOptions:
     follows_format_1: bool = False  # Whether it continues a run from such a checkpoint.
     even: bool = True  # Whether all arrays of a batch have equally many rows.
     regular: bool = True  # Whether so few batch shapes occur that each can be compiled.
+    varies: bool = False  # Whether the batches differ in length.
+    shape_obstacle: str | None = None  # Why they are not `regular`, where more is known.

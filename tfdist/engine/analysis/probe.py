@@ -157,7 +157,7 @@ def _made_up(spec: tf.TensorSpec, rows: int, number: int, nudge: float) -> tf.Te
     shape = _shape(spec, rows)
     if spec.dtype == tf.string:
         return tf.fill(shape, "the first and the last")
-    values = _fractions(shape, ~number, 0.05, 0.95, nudge)
+    values = fractions(shape, ~number, 0.05, 0.95, nudge)
     return tf.cast(values if spec.dtype.is_floating else values > 0.3, spec.dtype)
 
 
@@ -168,12 +168,13 @@ def _weights(spec: tf.TensorSpec, number: int, nudge: float) -> np.ndarray:
         return np.full(shape, b"" if spec.dtype == tf.string else 1, dtype)
     limit = math.sqrt(3 / max(math.prod(shape[:-1]), 1))
     low, high = (-limit, limit) if math.prod(shape[:-1]) > 1 else (0.1, 0.9)
-    return _fractions(shape, number, low, high, nudge).astype(dtype, copy=False)
+    return fractions(shape, number, low, high, nudge).astype(dtype, copy=False)
 
 
-def _fractions(
-    shape: Sequence[int], number: int, low: float, high: float, nudge: float
+def fractions(
+    shape: Sequence[int], number: int, low: float, high: float, nudge: float = 0
 ) -> np.ndarray:
+    """Evenly spread values that follow from `number`. A `nudge` moves each a little."""
     places = np.arange(min(math.prod(shape), _PERIOD))
     values = low + (high - low) * (mix(number % 2**63, places) / 2.0**64)
     return np.resize((values * (1 + nudge * np.cos(places))).astype(np.float32), shape)

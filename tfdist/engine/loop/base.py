@@ -13,6 +13,7 @@ from tfdist.engine.compiler.ahead import Job
 from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep
 from tfdist.feeds.blocks import Block, Tensors
+from tfdist.feeds.shapes import Padding
 
 HOST = "CPU:0"
 
@@ -23,6 +24,7 @@ class Loop(Protocol):
     """Runs many steps of a block for each call from Python."""
 
     prepared: PreparedStep
+    padding: Padding | None  # For batches that differ in length, if the loop can compile those.
 
     def bind(
         self, block: Block, plan: StepPlan, seed: int, position: int, long_calls: bool

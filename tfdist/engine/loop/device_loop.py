@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdist.data.examples import present
+from tfdist.engine.analysis.padding import PaddingProbe
 from tfdist.engine.compiler import release
 from tfdist.engine.compiler.ahead import Job
 from tfdist.engine.loop.base import HOST, RunSteps, call_inputs, step_keys
@@ -18,6 +20,8 @@ from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep, Specs
 from tfdist.engine.step import MicroBatch, Step, Work
 from tfdist.feeds.blocks import Block, Tensors, on_zeros, transit_specs
+from tfdist.feeds.ready import VaryingBlock, varies
+from tfdist.feeds.shapes import Padding
 from tfdist.internals import graphs
 from tfdist.internals.error_texts import hides_its_cause
 from tfdist.internals.naming import named_by_content
@@ -32,6 +36,8 @@ class DeviceLoop:
 
     def __init__(self, prepared: PreparedStep) -> None:
         self.prepared, self._replicas = prepared, prepared.variables.replicas
+        follows_format_1 = prepared.options.follows_format_1
+        self.padding: Padding | None = None if follows_format_1 else PaddingProbe(prepared)
         self._traces: dict[Any, Any] = {}
         self._have_run: set[Any] = set()
         self._compiled = release.shapes_of(self)
@@ -48,19 +54,21 @@ class DeviceLoop:
             with tf.device(self._replicas.devices[0]):
                 data = [_padded(leaf, length) for leaf in data]
         keys = step_keys(seed, position, length)
+        shapes = block.shapes if isinstance(block, VaryingBlock) else []
         with tf.device(HOST):
-            constant = [tf.constant(keys), tf.constant(block.spans), *data]
+            ends = map(tf.constant, zip(*shapes, strict=True)) if key.lengths else ()
+            constant = [tf.constant(keys), tf.constant(block.spans), *ends, *data]
         specs, step = self._step_for(block, data, plan)
         function = self._function(step, specs, len(block.data), key)
         kind = _kind(key, block)
         if key.compiles_shapes and self._replicas.on_cpu:
-            self._compiled.add(tuple(tuple(leaf.shape[1:]) for leaf in data))
+            self._compiled.update(shapes or [tuple(tuple(leaf.shape[1:]) for leaf in data)])
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
             varying = call_inputs(length, first, last, factors)
-            activity = (
-                heartbeat.Activity.STEPS if kind in self._have_run else heartbeat.Activity.OWN_WORK
-            )
+            kinds = {kind, *((kind, each) for each in shapes[first:last] if key.compiles_shapes)}
+            is_compiled = kinds <= self._have_run
+            activity = heartbeat.Activity.STEPS if is_compiled else heartbeat.Activity.OWN_WORK
             device = self._replicas.devices[0] if key.fused else None
             with tf.device(device), heartbeat.doing(activity):
                 try:
@@ -70,7 +78,7 @@ class DeviceLoop:
                         self._raise_cause(step, key, [*varying, *constant])
                     raise
             if last > first:
-                self._have_run.add(kind)
+                self._have_run |= kinds
                 step.end_call()
             return outputs
 
@@ -79,7 +87,11 @@ class DeviceLoop:
     def compilations(self, outline: Block, plan: StepPlan, long_calls: bool) -> Iterator[Job]:
         """A worker that is idle in such blocks traces too, so that all number collectives alike."""
         replicas, key = self._replicas, self._key(outline, plan, long_calls)
-        if not plan.xla.value or _kind(key, outline) in self._have_run:
+        if (
+            not plan.xla.value
+            or varies(outline.element_spec)
+            or _kind(key, outline) in self._have_run
+        ):
             return
         is_divided = plan.division.value == "divided"
         if not outline.even or not (key.fused or (is_divided and self._replicas_share_code)):
@@ -135,7 +147,7 @@ class DeviceLoop:
             shapes = [each.shape[1:] for each in data] or [
                 t.shape for t in self.prepared.sample.batch
             ]
-        elif self._row_shapes is not None:
+        elif self._row_shapes is not None and not isinstance(block, VaryingBlock):
             pairs = zip(shapes, self._row_shapes or shapes, strict=True)
             shapes = self._row_shapes = [a.most_specific_compatible_shape(b) for a, b in pairs]
         return tuple(tf.TensorSpec(a, b.dtype) for a, b in zip(shapes, specs, strict=True))
@@ -145,7 +157,10 @@ class DeviceLoop:
         # With small batches the loop's own bookkeeping shows. Unrolling takes a while to trace.
         light = plan.xla.value and block.capacity >= _LIGHT_STEPS and count <= _UNROLL
         unroll = light and long_calls and self._replicas.workers.count == 1
-        return ShapeKey(plan, count, _UNROLL if unroll and plan.loop.value != "xla" else 1)
+        lengths = None
+        if isinstance(block, VaryingBlock) and self.padding and self.padding.mixes_shapes:
+            lengths = tuple(tuple(spec.shape) for spec in present(block.element_spec))
+        return ShapeKey(plan, count, _UNROLL if unroll and plan.loop.value != "xla" else 1, lengths)
 
     @graphs.tracing()
     def _function(self, step: Step, specs: Specs, micro_batches: int, key: ShapeKey) -> Any:
@@ -160,6 +175,7 @@ class DeviceLoop:
                 tf.TensorSpec([None, 2], tf.float32),
                 tf.TensorSpec([None, 2], tf.int64),
                 tf.TensorSpec([key.micro_batches, 2], tf.int32),
+                *(tf.TensorSpec([None, len(each)], tf.int32) for each in key.lengths or ()),
                 *(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs * micro_batches),
             )
             call = named_by_content(trace) if key.fused else graphs.flat(trace)

@@ -14,6 +14,7 @@ from tfdist.engine.plan import StepPlan
 from tfdist.engine.step import MicroBatch, Step, Work
 from tfdist.engine.variables import ReplicaVariables
 from tfdist.feeds.blocks import Tensors
+from tfdist.feeds.shapes import OpenShapes
 
 
 class ShapeKey(NamedTuple):
@@ -22,6 +23,8 @@ class ShapeKey(NamedTuple):
     plan: StepPlan
     micro_batches: int
     unroll: int
+    # For each array, the lengths that all steps have, if they may differ in others.
+    lengths: OpenShapes | None = None
 
     @property
     def fused(self) -> bool:
@@ -45,7 +48,9 @@ def run_steps(
     spans: tf.Tensor,
     *leaves: tf.Tensor,
 ) -> Tensors:
-    plan, count, unroll = key
+    """With `key.lengths`, the first leaves say where each array's data end in each step."""
+    plan, count, unroll, lengths = key
+    ends, leaves = leaves[: len(lengths or ())], leaves[len(lengths or ()) :]
     replicas, devices = variables.replicas, variables.replicas.devices
     owners = replicas.owners(count)
     width = len(leaves) // max(len(owners), 1)
@@ -80,10 +85,21 @@ def run_steps(
                     return tf.gather(tensor, step)  # XLA would compile a slice for each step.
                 return tf.strided_slice(tensor, begin, end, shrink_axis_mask=1)
 
+        def data_of(device: str, at: int, leaf: tf.Tensor) -> tf.Tensor:
+            if not lengths or None not in lengths[at][1:]:
+                return pick(device, leaf)
+            with tf.device(HOST):
+                stop = tf.concat([end, ends[at][step]], 0)
+                start = tf.concat([begin, tf.zeros(len(lengths[at]), tf.int32)], 0)
+            with tf.device(HOST if leaf.dtype == tf.string else device):
+                part = tf.strided_slice(leaf, start, stop, shrink_axis_mask=1)
+            part.set_shape(lengths[at])
+            return part
+
         micro_batches = [
             dataclasses.replace(
                 m,
-                data=[pick(devices[m.replica], leaf) for leaf in m.data],
+                data=[data_of(devices[m.replica], *each) for each in enumerate(m.data)],
                 key=pick(devices[m.replica], m.key),
             )
             for m in stacked

@@ -22,6 +22,7 @@ from tfdist.engine.step import MicroBatch, Work
 from tfdist.engine.tpu.core import Core, CoreVariables
 from tfdist.engine.tpu.seating import Seating, places, seats_for
 from tfdist.feeds.blocks import Block, Tensors
+from tfdist.feeds.shapes import Padding
 from tfdist.internals import keras_api, tf_api
 from tfdist.machine import heartbeat
 
@@ -37,6 +38,8 @@ _HOST_OPERATIONS = (
 
 class TpuLoop:
     """Runs a step under `strategy.run`, with the same static shapes on every core."""
+
+    padding: Padding | None = None
 
     def __init__(self, prepared: PreparedStep) -> None:
         self.prepared, self._model = prepared, prepared.model_step.model
