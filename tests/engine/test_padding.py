@@ -435,6 +435,48 @@ def test_a_run_of_format_1_is_not_padded(ran):
     assert ran == [(5, True), (5, True), (3, False), (5, False)]
 
 
+@slow
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_a_callback_compiles_the_model_again_in_mid_epoch(ran, is_exact):
+    def weights(fit, replicas):
+        class Recompile(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                if batch == 1:
+                    change(self.model)
+
+        model = build_on(replicas, tagger)
+        fit(model, Recompile())
+        return model.get_weights()
+
+    def change(model):
+        loss = "sparse_categorical_crossentropy" if is_exact else lambda y, p: ops.mean(p[..., 0])
+        with model.distribute_strategy.scope():
+            model.compile(optimizers.SGD(0.1), loss, jit_compile=False)
+
+    def in_two_calls(model, _):
+        model.fit(data.take(2), verbose=0, shuffle=False)
+        change(model)
+        model.fit(data.skip(2), verbose=0, shuffle=False)
+
+    data = dataset(for_tokens)
+    got = weights(lambda model, each: tfdist.fit(model, data, callbacks=[each], verbose=0), 1)
+    assert_close(got, weights(in_two_calls, None))
+    assert [xla for _, xla in ran] == [True] * 2 + [is_exact] * 4
+
+
+@slow
+def test_a_convolution_sees_the_padding(monkeypatch):
+    monkeypatch.setattr("tfdist.engine.plan._SLOW_ON_CPU", ())
+
+    def convolving(padding):
+        convolution = layers.Conv1D(4, 3, padding=padding)
+        convolution.supports_masking = True
+        return pooled(convolution)
+
+    assert "would change the gradients" in reason(lambda: convolving("same"))
+    assert "a few lengths" in reason(lambda: convolving("causal"))
+
+
 def noisy():
     stack = layers.Masking(), layers.Dense(4), layers.Dropout(0.3), layers.GlobalAveragePooling1D()
     return on_floats(*stack)

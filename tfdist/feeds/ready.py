@@ -18,8 +18,8 @@ from tfdist.feeds.blocks import Block, Tensors, place
 from tfdist.feeds.lengths import steps_per_block
 from tfdist.feeds.shapes import (
     MAX_BATCH_SIZES,
-    Axis,
     Fit,
+    Padding,
     Question,
     ShapeRule,
     Shapes,
@@ -36,14 +36,26 @@ type Arrays = list[np.ndarray]
 class VaryingBlock(Block):
     """Steps that may differ in length. Its arrays have room for the longest."""
 
-    shapes: list[Shapes]  # Of each step's whole batch, with any padding that the model gets.
-    obstacle: str | None  # Why they are not `regular`.
-    crops: tuple[tuple[Axis, int], ...]
+    fits: list[Fit]  # For each step. They agree in their obstacles and crops.
+
+    @property
+    def shapes(self) -> list[Shapes]:
+        """Those of each step's whole batch, with any padding that the model gets."""
+        return [fit.shapes for fit in self.fits]
+
+    def reconsidered(self, old: Padding | None, new: Padding | None) -> VaryingBlock:
+        """For a step that has changed since the block was made, and may take no padding now."""
+        asked = dict.fromkeys(fit.origin[1] for fit in self.fits if fit.origin)
+        if all(old and new and old.answer(each) == new.answer(each) for each in asked):
+            return self
+        why = "the model was compiled again during an epoch"
+        fits = [Fit(f.traced, f.origin[0] if f.origin else f.shapes, why) for f in self.fits]
+        return dataclasses.replace(self, fits=fits, regular=False)
 
     def cropped(self, predictions: Sequence[Any]) -> list[Any]:
         """The predictions, without those for the padding."""
         cropped = list(map(np.asarray, predictions))
-        for (at, axis), length in self.crops if cropped else ():
+        for (at, axis), length in self.fits[0].crops if cropped else ():
             cropped[at] = cropped[at][(*[slice(None)] * axis, slice(length))]
         return cropped
 
@@ -152,10 +164,7 @@ class ReadyBatches:
             return Block(*fields, regular, even=even)
         if not fit.obstacle and not _is_open(fit):
             return Block(*fields, True, even=even)
-        shapes, obstacle = [each.shapes for each in steps], fit.obstacle
-        return VaryingBlock(
-            *fields, not obstacle, even=even, shapes=shapes, obstacle=obstacle, crops=fit.crops
-        )
+        return VaryingBlock(*fields, not fit.obstacle, even=even, fits=steps)
 
     def _widen(self, shapes: Shapes) -> None:
         """Makes `element_spec` cover a batch of these shapes."""

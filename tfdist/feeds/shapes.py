@@ -76,6 +76,7 @@ class Fit(NamedTuple):
     obstacle: str | None = None  # Why this shape is not compiled.
     crops: tuple[tuple[Axis, int], ...] = ()  # The lengths to cut its predictions back to.
     filled: tuple[int, ...] = ()  # As in `Answer`.
+    origin: tuple[Shapes, Question] | None = None  # If padded: its own shapes, and what was asked.
 
 
 class ShapeRule:
@@ -107,7 +108,7 @@ class ShapeRule:
             return Fit(question.shapes, shapes, "a batch is longer than the model seems to take")
         crops = tuple((axis, own[stretch]) for axis, stretch in answer.grown)
         longer = question.with_lengths(shapes[0][0], answer.lengths)
-        return Fit(question.shapes, longer, None, crops, answer.filled)
+        return Fit(question.shapes, longer, None, crops, answer.filled, (shapes, question))
 
     def _sort(self, shapes: Shapes) -> Fit | Question:
         """What becomes of a batch, or what that hangs on. Batches must come in their order."""

@@ -108,6 +108,7 @@ class EpochRunner:
         self._follow_changes()
         devices, long_calls = self._prepared.devices, self._has_long_calls(every_step)
         self._began, self._has_run = time.perf_counter() - progress.seconds, False
+        self._padded_for = self._cut.padding
         with contextlib.closing(self._feed.blocks(epoch, progress, self._cut)) as blocks:
             for block in _made(self._hints.timing(blocks)):
                 if block is None:
@@ -173,6 +174,8 @@ class EpochRunner:
         return True
 
     def _bind(self) -> None:
+        if isinstance(self._block, VaryingBlock) and self._padded_for is not self._loop.padding:
+            self._block = self._block.reconsidered(self._padded_for, self._loop.padding)
         self._run_steps = self._loop.bind(self._block, self._plan_for(self._block), *self._binding)
 
     def _plan_for(self, block: Block) -> StepPlan:
@@ -192,7 +195,7 @@ def _facts_of(block: Block) -> dict[str, Any]:
         "regular": block.regular,
         "even": block.even,
         "varies": varies(block.element_spec),
-        "shape_obstacle": block.obstacle if isinstance(block, VaryingBlock) else None,
+        "shape_obstacle": block.fits[0].obstacle if isinstance(block, VaryingBlock) else None,
     }
 
 

@@ -22,7 +22,7 @@ from tfdist.engine.compiler import replaying
 from tfdist.engine.model_step import FACTORS, KEY, ModelStep
 from tfdist.engine.variables import is_metric
 from tfdist.feeds.blocks import Tensors
-from tfdist.internals import graphs, keras_api, operations, optimizer_api
+from tfdist.internals import graphs, operations, optimizer_api
 from tfdist.internals.precision import in_float64
 
 _HOST = "CPU:0"
@@ -64,7 +64,7 @@ class DryRun:
             self._predictions = len(predictions)
             return [*predictions, *recorder.gradients]
 
-        with keras_api.keeping_random_state(), warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             trace = graphs.traced(results, [KEY, FACTORS, *specs])
         members, inner = replaying.working_operations(trace), dict(_captures(trace))
         self._held = {id(handle): spec for handle, spec in graphs.captured_variables(trace)}

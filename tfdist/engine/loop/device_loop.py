@@ -158,7 +158,7 @@ class DeviceLoop:
         light = plan.xla.value and block.capacity >= _LIGHT_STEPS and count <= _UNROLL
         unroll = light and long_calls and self._replicas.workers.count == 1
         lengths = None
-        if isinstance(block, VaryingBlock) and self.padding and self.padding.mixes_shapes:
+        if isinstance(block, VaryingBlock):
             lengths = tuple(tuple(spec.shape) for spec in present(block.element_spec))
         return ShapeKey(plan, count, _UNROLL if unroll and plan.loop.value != "xla" else 1, lengths)
 
