@@ -81,8 +81,27 @@ def test_augmentation_in_the_model_is_the_same_on_any_number_of_replicas(compile
 
     assert_close(weights(2, 4), weights(1, 4))
     assert_close(weights(2, 8), weights(1, None))
-    assert "StatelessRandomUniformV2" in compiled_types
+    assert "StatelessRandomGetKeyCounter" in compiled_types
     assert "ImageProjectiveTransformV3" not in compiled_types
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU keeps such a variable on the host")
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_variable_of_int32_stays_outside_xla(replicas):
+    class Counting(layers.Layer):
+        def build(self, _):
+            self.calls = self.add_weight((), "zeros", "int32", trainable=False)
+
+        def call(self, x):
+            self.calls.assign_add(1)
+            return x
+
+    def build():
+        return compiled(layers.Dense(4), Counting(), layers.Dense(2))
+
+    model, _ = assert_fits_like_keras(build, X[:32], Y[:32], on=replicas)
+    assert int(model.layers[1].calls.numpy()) == 4
+    assert "around" in tfdist.explain(model, X, Y, verbose=0).xla.reason
 
 
 def test_a_run_from_format_1_keeps_its_choice():

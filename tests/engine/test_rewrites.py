@@ -8,6 +8,7 @@ from keras import layers
 from tests.support import assert_fits_like_keras, compiled, normal, regression_data
 from tfdist.engine.rewrites import REWRITES, base
 from tfdist.engine.rewrites.small_product import SmallProduct
+from tfdist.engine.rewrites.uniform import HashedUniform
 from tfdist.internals import graphs
 from tfdist.internals.graphs import operation_types
 
@@ -72,6 +73,26 @@ def test_only_small_products_are_written_out(rows, width, has_product):
     code = whole.experimental_get_compiler_ir(x)("optimized_hlo")
     assert " conditional(" not in code
     assert any(mark in code for mark in (" dot(", "__cublas")) == has_product
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_hashed_numbers_are_uniform_and_independent(dtype):
+    def draw(seed):
+        return tf.cast(tf.random.stateless_uniform([200, 300], seed, dtype=dtype), "float32")
+
+    plain = tf.function(draw, autograph=False).get_concrete_function(tf.TensorSpec([2], "int64"))
+    twin = base.rewritten(plain, [HashedUniform()])
+    compiled = tf.function(lambda seed: twin([seed]), jit_compile=True, autograph=False)
+    drawn = np.stack([compiled(np.array([7, step])) for step in range(8)]).astype("float64")
+    assert "rng" not in compiled.experimental_get_compiler_ir(np.array([7, 0]))("optimized_hlo")
+    assert drawn.min() >= 0 and drawn.max() < 1
+    counts = np.histogram(drawn, 64, (0, 1))[0]
+    assert 30 < ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 110  # Chi-square, of 63.
+    scores = (drawn - drawn.mean()) / drawn.std()
+    assert abs(np.mean(scores[1:, :, :-1] * scores[:-1, :, 1:])) < 4 / np.sqrt(scores[1:].size)
+    for axis in range(3):
+        pairs = np.delete(scores, 0, axis) * np.delete(scores, -1, axis)
+        assert abs(pairs.mean()) < 4 / np.sqrt(pairs.size)
 
 
 @pytest.fixture

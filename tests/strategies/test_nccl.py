@@ -88,17 +88,17 @@ def test_weights_in_bfloat16(through_nccl):
     assert float(model.get_weights()[0][0, 0]) == -x.mean()
 
 
-def test_summing_integers_does_not_tie_their_maker_to_an_operation_that_no_gpu_has(through_nccl):
+def test_integers_sum_exactly_and_need_no_operation_that_a_gpu_lacks(through_nccl):
     own = ModelCache.of(build_on(2, mlp)).replicas
 
     def total():
         counts = []
         for device in own.devices:
             with tf.device(device):
-                counts.append([tf.add(tf.ones([3], tf.int64), 2**60, name="maker")])
+                counts.append([tf.constant([2**60 + 1, -5, 2**32 - 1], tf.int64)])
         return own.all_sum(counts)
 
     trace = tf.function(total, autograph=False).get_concrete_function()
     splits = [each for each in trace.graph.get_operations() if each.type == "SplitV"]
-    assert splits and not any(b"maker" in name for s in splits for name in s.colocation_groups())
-    assert [each.numpy().tolist() for (each,) in trace()] == [[2**61 + 2] * 3] * 2
+    assert splits and all(each.outputs[0].dtype.is_floating for each in splits)
+    assert [each.numpy().tolist() for (each,) in trace()] == [[2**61 + 2, -10, 2**33 - 2]] * 2

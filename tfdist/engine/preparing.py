@@ -11,12 +11,14 @@ import tensorflow as tf
 
 from tfdist.common.log import log
 from tfdist.engine.analysis import effects, survey, under_xla
-from tfdist.engine.analysis.facts import Devices, StepOptions
+from tfdist.engine.analysis.facts import Devices, Fusible, StepOptions
 from tfdist.engine.analysis.rows import RowFlow
 from tfdist.engine.analysis.sizes import Sizer
 from tfdist.engine.compiler import asking, replaying
 from tfdist.engine.compiler.functions import ReplicaFunction
 from tfdist.engine.divided_step import DividedStep
+from tfdist.engine.fusions import fusions_for
+from tfdist.engine.fusions.base import fused
 from tfdist.engine.model_step import FACTORS, KEY, ModelStep
 from tfdist.engine.partition.program import DividedProgram, follow_rows
 from tfdist.engine.partition.schedule import Stage
@@ -27,7 +29,7 @@ from tfdist.engine.update.updater import ReplicatedUpdater
 from tfdist.engine.variables import ReplicaVariables
 from tfdist.engine.whole_step import WholeStep
 from tfdist.feeds.blocks import Sample, Tensors, transit_specs
-from tfdist.internals import graphs
+from tfdist.internals import graphs, operations
 
 type Specs = tuple[tf.TensorSpec, ...]
 
@@ -48,6 +50,8 @@ class PreparedStep:
         updater = ReplicatedUpdater(options.adjustment)
         self.model_step = ModelStep(model, variables, options.mode, sample.element_spec, updater)
         self._traces: dict[tuple[Specs, bool], Any] = {}
+        self._fusions = () if options.follows_format_1 else fusions_for(devices)
+        self._twins: dict[Any, Any] = {}
         self._programs: dict[Any, DividedProgram] = {}
         self._steps: dict[tuple[Specs, StepPlan], Step] = {}
         self._logged: set[str] = set()
@@ -94,24 +98,35 @@ class PreparedStep:
         if not self.plan().xla.value and self.plan().update.value == "xla":
             self._learn(update_xla_obstacle=asking.update_obstacle(trace, self.variables))
         if wants_division(self.devices, self.options) and self.plan().division.value == "divided":
-            self._learn(rows=self._program(self._trace(specs, self.plan().xla.value)).traits())
+            self._learn(rows=self._program(self._trace_for(specs, self.plan())).traits())
 
     def _learn(self, **traits: Any) -> None:
         self.traits = dataclasses.replace(self.traits, **traits)
 
     def _ask_xla(self, specs: Specs, exact: Specs) -> None:
         """XLA takes the whole trace if it can, and otherwise the regions between what it cannot."""
-        beyond, silenced = self._causes(trace := self._trace(specs, xla=False))
-        self._learn(had_no_xla_in_format_1=self.traits.had_no_xla_in_format_1 or bool(beyond))
+        plain = self._trace(specs, xla=False)
+        if under_xla.beyond_xla(replaying.working_operations(plain), self.variables):
+            self._learn(had_no_xla_in_format_1=True)
+        beyond, silenced = self._causes(trace := self._fused(plain))
         names = tuple(dict.fromkeys(map(under_xla.plain_name, [*beyond, *silenced])))
         obstacle = f"XLA cannot take {names[0]}" if names else None
         if not names:
-            whole = self._trace(specs, xla=True)
+            whole = self._fused(self._trace(specs, xla=True))
             obstacle = asking.xla_obstacle(whole, [KEY, FACTORS, *exact], self.variables)
         if obstacle and not self.traits.needs_fixed_rows and (flow := self._cut(trace)):
             obstacle = asking.regions_obstacle(trace, flow, self.variables)
             self._learn(outside_xla=names or ("shapes that depend on the data",))
+            kernels = filter(operations.row_wise_like, replaying.working_operations(trace))
+            if not all(e in beyond or operations.flag(e, under_xla.UNDER_XLA) for e in kernels):
+                self._give_up_fusions("the data decide some of the step's shapes")
+                return self._ask_xla(specs, exact)
         self._learn(xla_obstacle=obstacle)
+
+    def _give_up_fusions(self, reason: str) -> None:
+        self._fusions, self._twins = (), {}
+        fusible = tuple(Fusible(each.work, each.obstacle or reason) for each in self.traits.fusible)
+        self._learn(fusible=fusible, outside_xla=())
 
     def _causes(self, trace: Any) -> tuple[list[tf.Operation], list[tf.Operation]]:
         members, checks_labels = replaying.working_operations(trace), bool(self.traits.label_ranges)
@@ -129,9 +144,20 @@ class PreparedStep:
         key = specs, xla and has_loops and not self.traits.outside_xla
         if key not in self._traces:
             self._traces[key] = self.model_step.trace(*key)
-            if self.traits.outside_xla:
-                self._cut(self._traces[key])
         return self._traces[key]
+
+    def _fused(self, trace: Any) -> Any:
+        """The twin of a trace that XLA gets, whole or in regions."""
+        if trace not in self._twins:
+            self._twins[trace], found = fused(trace, self._fusions)
+            self._learn(fusible=self.traits.fusible or found)
+            if self.traits.outside_xla:
+                self._cut(self._twins[trace])
+        return self._twins[trace]
+
+    def _trace_for(self, specs: Specs, plan: StepPlan) -> Any:
+        trace = self._trace(specs, plan.xla.value)
+        return self._fused(trace) if plan.xla.value else trace
 
     def _program(self, trace: Any) -> DividedProgram:
         if trace not in self._programs:
@@ -154,7 +180,7 @@ class PreparedStep:
             return WholeStep(
                 lambda _, given: self.model_step(*given), variables, (), variables.replicated
             )
-        trace = self._trace(specs, plan.xla.value)
+        trace = self._trace_for(specs, plan)
         dtypes = [each.dtype for each in trace.outputs]
 
         @functools.cache

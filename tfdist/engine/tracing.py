@@ -22,6 +22,7 @@ NO_XLA_SCOPE = "tfdist_without_xla"
 
 type Apply = Callable[[Any, Sequence[Any], Sequence[keras.Variable]], None]
 
+_CUDNN_LAYERS = keras.layers.LSTM, keras.layers.GRU
 _scope_numbers = itertools.count()
 
 
@@ -61,7 +62,8 @@ def on_one_device(
             stack.enter_context(shadowed(layer, keras_api.undecorated_methods(layer)))
             if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
                 stack.enter_context(shadowed(layer, {"call": per_micro_batch(layer.call)}))
-            if not layer.supports_jit and layer is not model:
+            # These refuse XLA only for cuDNN's operation, which the trace shows by itself.
+            if not (layer.supports_jit or layer is model or type(layer) in _CUDNN_LAYERS):
                 stack.enter_context(
                     shadowed(layer, {"call": _in_scope(lambda: NO_XLA_SCOPE, layer.call)})
                 )

@@ -17,6 +17,8 @@ from tensorflow.python.ops import handle_data_util
 
 from tfdist.internals.graphs import RETIRED
 
+ROW_WISE_CALL = "a fused kernel"
+_ROW_WISE = "_tfdist_row_wise"
 _OF_ITS_GRAPH = ("_class", "_acd_function_control_output")
 _ONLY_READ = ("LookupTableFindV2", "LookupTableSizeV2")  # TensorFlow does not register these.
 _rebuilt: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -73,10 +75,10 @@ def resources_of(operation: tf.Operation) -> tuple[list[tf.Tensor], list[tf.Tens
 
 
 @functools.cache
-def has_xla_kernel(kind: str) -> bool:
+def has_xla_kernel(name: str) -> bool:
     """Whether XLA can compile operations of this type at all."""
     _register_xla_kernels()
-    registered = kernels.get_registered_kernels_for_op(kind).kernel
+    registered = kernels.get_registered_kernels_for_op(name).kernel
     return any(each.device_type.endswith("_JIT") for each in registered)
 
 
@@ -88,6 +90,28 @@ def set_flag(operation: tf.Operation, name: str, value: bool) -> None:
 def flag(operation: tf.Operation, name: str) -> bool | None:
     attributes = operation.node_def.attr
     return bool(attributes[name].b) if name in attributes else None
+
+
+def mark_row_wise(call: tf.Operation, like: Sequence[int]) -> None:
+    """Notes that a call keeps rows apart, and which input has each output's open lengths."""
+    call._set_attr(_ROW_WISE, attr_value_pb2.AttrValue(list={"i": like}))
+
+
+def row_wise_like(operation: tf.Operation) -> list[int]:
+    """What `mark_row_wise` has noted, if anything."""
+    if not operation.type.endswith("PartitionedCall"):
+        return []
+    return list(operation.node_def.attr[_ROW_WISE].list.i)
+
+
+def kind(operation: tf.Operation) -> str:
+    """An operation's type, or `ROW_WISE_CALL`."""
+    return ROW_WISE_CALL if row_wise_like(operation) else str(operation.type)
+
+
+def has_effect(operation: tf.Operation) -> bool:
+    """Whether it must keep its place in the order, even if nothing uses its outputs."""
+    return bool(operation.op_def.is_stateful) and not operation.type.startswith("CudnnRNN")
 
 
 def copied(operation: tf.Operation, inputs: Sequence[tf.Tensor], **lists: Iterable[int]) -> Any:
@@ -157,7 +181,7 @@ def evaluated(operation: tf.Operation, values: Sequence[Any]) -> list[np.ndarray
         outputs = execute.quick_execute(
             operation.type, len(operation.outputs), inputs, tuple(attributes), context.context()
         )
-        return [np.asarray(each) for each in outputs]
+        return [np.asarray(each.numpy()) for each in outputs]
 
 
 @functools.cache
@@ -189,6 +213,6 @@ def _functions(operation: tf.Operation) -> Iterator[tuple[str, Any]]:
     for attribute in operation.op_def.attr:
         if "func" in attribute.type:
             value = operation.node_def.attr[attribute.name]
-            for index, each in enumerate(value.list.func or [value.func]):
+            for index, each in enumerate([value.func] if value.func.name else value.list.func):
                 name = f"{attribute.name}{index or ''}"
                 yield name, operation.graph._get_function(each.name)

@@ -58,14 +58,20 @@ def _obstacle(gpus: Sequence[str], in_time: bool, folder: Path) -> str | None:
     return None
 
 
-def _prepare(folder: Path) -> None:
-    """Makes `folder` ready or raises, since XLA fails to compile where it cannot write."""
-    root = folder.parent
+def own_folder() -> Path:
+    """The folder for compiled code, which only this user can write to. It may raise `OSError`."""
+    root = cache_folder().absolute() / "compiled"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Whoever can write here can run code.
     if os.name == "posix" and root.stat().st_uid != os.getuid():
         raise OSError(f"{root} belongs to another user")
     root.chmod(0o700)
+    return root
+
+
+def _prepare(folder: Path) -> None:
+    """Makes `folder` ready or raises, since XLA fails to compile where it cannot write."""
+    root = own_folder()
     folder.mkdir(exist_ok=True)
     folder.touch()
     _tidy(root)

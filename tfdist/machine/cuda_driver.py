@@ -6,23 +6,39 @@ import ctypes
 import glob
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 # Set for workers that take turns on one GPU, where NCCL does not run.
 SHARED_GPU_VARIABLE = "TFDIST_SHARED_GPU"
 SHARING = {SHARED_GPU_VARIABLE: "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
+_MAJOR, _MINOR, _MOST_SHARED_BYTES = 75, 76, 97  # The driver's numbers for these attributes.
+_NEWEST_PTX = 87
+
+
+class Architecture(NamedTuple):
+    """What a kernel must be compiled for."""
+
+    capability: int  # 90 stands for 9.0.
+    shared_bytes: int  # That one block may use.
+    ptx: int  # A version that the driver reads. CUDA 12.3 brought 8.3, and so on.
+
 
 def gpu_memory() -> list[int]:
     """Returns the bytes of memory of each GPU that CUDA shows, without allocating any."""
-    return [size for _, size in _gpus()]
+    return [size for _, size, _ in _gpus()]
 
 
 def gpu_models() -> list[str]:
-    return [name for name, _ in _gpus()]
+    return [name for name, _, _ in _gpus()]
 
 
-def _gpus() -> Iterator[tuple[str, int]]:
+def gpu_architectures() -> list[Architecture]:
+    return [architecture for _, _, architecture in _gpus()]
+
+
+def _gpus() -> Iterator[tuple[str, int, Architecture]]:
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -30,12 +46,24 @@ def _gpus() -> Iterator[tuple[str, int]]:
     count = ctypes.c_int()
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return
+    version = _number(cuda.cuDriverGetVersion)
+    ptx = min(80 + (version - 12000) // 10, _NEWEST_PTX)
     for ordinal in range(count.value):
-        device, size, name = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(256)
-        cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+        device = _number(cuda.cuDeviceGet, ordinal)
+        size, name = ctypes.c_size_t(), ctypes.create_string_buffer(256)
         cuda.cuDeviceTotalMem_v2(ctypes.byref(size), device)
         cuda.cuDeviceGetName(name, len(name), device)
-        yield name.value.decode(), size.value
+        major, minor, shared = (
+            _number(cuda.cuDeviceGetAttribute, each, device)
+            for each in (_MAJOR, _MINOR, _MOST_SHARED_BYTES)
+        )
+        yield name.value.decode(), size.value, Architecture(10 * major + minor, shared, ptx)
+
+
+def _number(ask: Callable[..., int], *arguments: int) -> int:
+    answer = ctypes.c_int()
+    ask(ctypes.byref(answer), *arguments)
+    return answer.value
 
 
 def gpus_present() -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -77,12 +77,13 @@ class Replicas:
             # TensorFlow joins the tensors of one call into one buffer, which has one dtype.
             for dtype in dict.fromkeys(column[0].dtype for column in columns):
                 chosen = [index for index, column in enumerate(columns) if column[0].dtype == dtype]
-                carrier = tf.float32 if dtype == tf.bfloat16 else dtype  # NCCL's op has none.
-                pairs = [(self._distributed(self._cast(columns[i], carrier)),) * 2 for i in chosen]
+                carried = (self._on_each(_carried, columns[index]) for index in chosen)
+                pairs = [(self._distributed(each),) * 2 for each in carried]
                 with cluster_api.keeping_collectives():
                     totals = self.strategy.extended.batch_reduce_to("SUM", pairs)
                 for index, total in zip(chosen, totals, strict=True):
-                    sums[index] = self._cast(self.strategy.experimental_local_results(total), dtype)
+                    copies = self.strategy.experimental_local_results(total)
+                    sums[index] = self._on_each(functools.partial(_restored, dtype), copies)
         return [[each[replica] for each in sums] for replica in range(len(self.devices))]
 
     def total(self, values: Sequence[Sequence[tf.Tensor | tf.Variable]]) -> list[tf.Tensor]:
@@ -184,19 +185,38 @@ class Replicas:
                 sums.append(tf.add_n(list(values)))
         return sums if len(sums) > 1 else sums * self.count
 
-    def _cast(self, values: Sequence[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]:
+    def _on_each(
+        self, function: Callable[[tf.Tensor], tf.Tensor], values: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
         results = []
         for device, value in zip(self.devices, values, strict=True):
             with tf.device(device):
-                # TensorFlow splits its buffer wherever the tensor was made. No GPU can split
-                # integers, so their maker would move to the CPU, away from its variables.
-                result = tf.cast(value, dtype)
-                results.append(result if dtype.is_floating else tf.identity(result))
+                results.append(function(value))
         return results
 
     def _distributed(self, values: Sequence[object]) -> tf.distribute.DistributedValues:
         supply = iter(values)
         return self.strategy.experimental_distribute_values_from_function(lambda _: next(supply))
+
+
+def _carried(tensor: tf.Tensor) -> tf.Tensor:
+    """A tensor in a dtype that every all-reduce takes. NCCL's has no bfloat16.
+
+    TensorFlow splits its buffer after the sum, which no GPU can do for integers. So those travel
+    as two halves in float64, whose sums are exact.
+    """
+    if tensor.dtype.is_floating:
+        return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+    wide = tf.cast(tensor, tf.int64)
+    halves = tf.bitwise.right_shift(wide, 32), tf.bitwise.bitwise_and(wide, 2**32 - 1)
+    return tf.stack([tf.cast(each, tf.float64) for each in halves])
+
+
+def _restored(dtype: tf.DType, total: tf.Tensor) -> tf.Tensor:
+    if not dtype.is_floating:
+        high, low = (tf.cast(each, tf.int64) for each in tf.unstack(total, 2))
+        total = high * 2**32 + low
+    return tf.cast(total, dtype)
 
 
 def _summable(dtype: tf.DType) -> tf.DType:

@@ -74,7 +74,7 @@ def _in_micro_batch(
 def _by_rule(
     axes: RowAxes, operation: tf.Operation, inputs: list[Form], outputs: list[Form]
 ) -> Division | None:
-    kind, places = operation.type, list(map(axes.axis, inputs))
+    kind, places = operations.kind(operation), list(map(axes.axis, inputs))
     rows = [each for each in inputs if axes.axis(each) is not None]
     rows.sort(key=lambda each: (each.kind is Kind.WHOLE, each.is_direct))
     if kind not in rules.RULES or not (rows or kind in rules.CREATING):

@@ -12,7 +12,7 @@ LOOPS = "While", "StatelessWhile"
 NESTING = *CALLS, *BRANCHES, *LOOPS
 CHECKS = "Assert", "CheckNumerics", "CheckNumericsV2"
 
-_HARMLESS = *CHECKS, *NESTING, "CudnnRNNV3", "CudnnRNNBackpropV3"
+_HARMLESS = *CHECKS, *NESTING, "CudnnRNNV3", "CudnnRNNBackpropV3", "XlaCallModule"
 _IDENTITIES = "Identity", "IdentityN", "PreventGradient", "StopGradient"
 _OF_AN_ASSERTION = {"Assert", "Const", "Identity", "If", "NoOp", "Placeholder"}
 

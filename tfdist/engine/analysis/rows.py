@@ -92,7 +92,7 @@ class RowFlow:
         if in_update(operation) or effects.is_assertion(operation):
             takes = None if in_update(operation) else _of_assertion(inputs)
             return [Form(traced(each)) for each in operation.outputs], takes
-        if operation.type in effects.NESTING:
+        if operations.kind(operation) in effects.NESTING:
             return nesting.through_functions(self, operation, inputs)
         if containers.works_on_one(operation):
             return containers.through(self.axes, operation, inputs)

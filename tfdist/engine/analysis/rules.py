@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tfdist.engine.analysis.forms import Form, Kind
 from tfdist.engine.analysis.sizes import FEW
+from tfdist.internals.operations import ROW_WISE_CALL
 
 
 class Site(NamedTuple):
@@ -78,6 +79,7 @@ HEAVY = """
     MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum Conv Conv2D Conv3D DepthwiseConv2dNative
     Conv2DBackpropInput Conv3DBackpropInputV2 CudnnRNNV3 ResourceGather
 """.split()  # noqa: SIM905
+HEAVY.append(ROW_WISE_CALL)
 # For each operation that is linear: in which input, or None for all of them together.
 LINEAR: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(("Add", "AddN", "AddV2", "ConcatV2", "Pack", "Sub")),
@@ -273,6 +275,7 @@ RULES: dict[str, Rule] = {
     **_each("Prod EuclideanNorm", _reduction(None)),
     **_each("Pad PadV2 MirrorPad", _pad),
     **_each("StridedSlice StridedSliceGrad", _strided_slice),
+    ROW_WISE_CALL: _on_first_axis(Kind.SUM),
     "BiasAddGrad": _bias_gradient,
     "CudnnRNNV3": _cudnn(Kind.OPAQUE),
     "CudnnRNNBackpropV3": _cudnn(Kind.SUM),

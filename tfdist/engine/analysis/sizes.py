@@ -90,6 +90,9 @@ class Sizer:
                 Size() if each.shape is None else _of_value(np.array(measure(each.shape), np.int64))
                 for each in inputs
             ]
+        if like := operations.row_wise_like(operation):
+            pairs = zip(operation.outputs, like, strict=True)
+            return [_with_lengths_of(inputs[place], output.shape) for output, place in pairs]
         if any(each.dtype == tf.variant for each in operation.outputs):
             return None
         values = [each.value for each in inputs]
@@ -154,6 +157,12 @@ def _bounded(operation: tf.Operation, inputs: list[Size]) -> Size | None:
     if operation.type == "Maximum":
         return Size((), least=known.value)
     return known if other.least is not None and other.least >= known.value else None
+
+
+def _with_lengths_of(model: Size, shape: tf.TensorShape) -> Size:
+    if (known := model.shape) is None:
+        return Size()
+    return Size(tuple(known[axis] if own is None else own for axis, own in enumerate(shape)))
 
 
 def _filled(shape: tf.TensorShape, at: int) -> tuple[int, ...] | None:

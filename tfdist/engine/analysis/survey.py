@@ -63,6 +63,7 @@ def build(step: ModelStep, sample: Sample) -> ModelTraits:
         or any(
             getattr(each, "synchronized", False)
             or (isinstance(each, keras.layers.Embedding) and on_cpu)
+            or not each.supports_jit
             for each in layers
         ),
         eager_variables=used,

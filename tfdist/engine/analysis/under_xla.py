@@ -96,7 +96,7 @@ def cut(members: Sequence[tf.Operation], flow: RowFlow, causes: Sequence[tf.Oper
     outside |= {each for each in members if any(map(cannot_cross, (*each.inputs, *each.outputs)))}
     update = set(filter(in_update, members))
     outside |= update if update & outside else set()
-    heavy = {each for each in members if each.type in rules.HEAVY}
+    heavy = {each for each in members if operations.kind(each) in rules.HEAVY}
     for is_outside, run in itertools.groupby(members, outside.__contains__):
         region = set(run)
         is_worth = len(region) >= _SMALLEST_REGION or not heavy.isdisjoint(region)

@@ -3,5 +3,6 @@
 from tfdist.engine.rewrites.base import Rewrite
 from tfdist.engine.rewrites.pool_gradient import PoolGradient
 from tfdist.engine.rewrites.small_product import SmallProduct
+from tfdist.engine.rewrites.uniform import HashedUniform
 
-REWRITES: tuple[Rewrite, ...] = (PoolGradient(), SmallProduct())
+REWRITES: tuple[Rewrite, ...] = (PoolGradient(), SmallProduct(), HashedUniform())

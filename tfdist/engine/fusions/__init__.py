@@ -1,0 +1,24 @@
+"""Fused forms of whole patterns of operations, such as attention and its gradient.
+
+To add one, write a `Fusion` and list it here.
+"""
+
+from tfdist.engine.analysis.facts import Devices
+from tfdist.engine.fusions.attention import FusedAttention
+from tfdist.engine.fusions.base import Fusion
+from tfdist.engine.fusions.classes import ManyClasses
+from tfdist.engine.fusions.recurrent import FusedRecurrence
+from tfdist.engine.fusions.warp import FusedWarp
+from tfdist.engine.fusions.weight_gradient import WeightGradient
+
+FUSIONS: tuple[Fusion, ...] = (
+    FusedAttention(),
+    FusedRecurrence(),
+    WeightGradient(),
+    ManyClasses(),
+    FusedWarp(),
+)
+
+
+def fusions_for(devices: Devices) -> tuple[Fusion, ...]:
+    return () if devices.on_cpu else FUSIONS
