@@ -26,7 +26,9 @@ def test_the_reference_has_every_public_name_with_its_signature():
     for part in ("callbacks", "data", "testing"):
         public |= {f"{part}.{name}" for name in getattr(tfdist, part).__all__}
     methods = {name for name, _ in inspect.getmembers(tfdist.data.Pipeline, inspect.isfunction)}
-    public |= {f"Pipeline.{name}" for name in methods - {"steps", "replace"} if name[0] != "_"}
+    public |= {
+        f"Pipeline.{name}" for name in methods - {"steps", "reader", "replace"} if name[0] != "_"
+    }
     assert public - listed.keys() == {"data.Pipeline", "data.Audit"}  # Users do not make these.
 
     for name, shown in listed.items():

@@ -97,6 +97,7 @@ NOISE = keras.layers.GaussianNoise(1.0)
 AUGMENTERS = {
     "numpy": lambda x, y, seed: (x + np.random.default_rng(seed).normal(), y),
     "tensorflow": lambda x, y, seed: (x + tf.random.stateless_normal([], seed), y),
+    "tf.random": lambda x, y, seed: (x + tf.random.normal([]), y),
     "keras": lambda x, y, seed: (NOISE(x, training=True), y),
     "keras function": lambda example, s: (example[0] + keras.random.normal([]), example[1]),
 }
@@ -121,6 +122,16 @@ def test_augmentation_follows_seed_epoch_and_example_alone(kind):
     assert not in_order(pipeline)[0].any()
 
 
+def test_tf_random_draws_anew_in_a_loop_and_may_run_in_evaluation():
+    def draws(x, seed):
+        return tf.map_fn(lambda _: tf.random.uniform([]), tf.zeros(3))
+
+    pipeline = from_arrays(np.arange(4), 2, shuffle=False).augment(draws, in_evaluation=True)
+    found = [in_order(pipeline), whole(pipeline, 0), whole(pipeline, 1)]
+    assert len(np.unique(found)) == 36
+    assert (in_order(pipeline) == found[0]).all() and (whole(pipeline, 1) == found[2]).all()
+
+
 def test_draws_are_shared_within_an_example_or_on_request_a_group():
     def draw(x, seed):
         return seed[0]
@@ -138,7 +149,7 @@ def test_draws_are_shared_within_an_example_or_on_request_a_group():
     [
         (lambda p: p.map(lambda x, y: x + np.random.rand()), "global generator"),
         (lambda p: p.augment(lambda x, y, seed: x + random.random()), "global generator"),
-        (lambda p: p.augment(lambda x, y, seed: tf.image.random_flip_up_down(x)), "stateful"),
+        (lambda p: p.map(lambda x, y: tf.image.random_flip_up_down(x)), "stateful"),
         (lambda p: p.map(lambda x, y: NOISE(x, training=True)), "Keras's randomness"),
         (lambda p: p.augment(NOISE), "lambda x, y, seed"),
         (lambda p: p.augment(lambda x: x), r"Let it take \(x, y, seed\)"),

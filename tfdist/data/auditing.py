@@ -205,6 +205,8 @@ def _content(value: Any) -> bytes:
         return tf.compat.as_bytes(value)
     if value.dtype == object:
         return b"\0".join(map(_content, value.ravel()))
+    if value.dtype in (np.int64, np.uint64) and (abs(value) > 2**53).any():
+        return bytes(value.tobytes())  # Floats would take neighbouring ids for one.
     # The same numbers count as the same, whatever dtype a dataset has given them.
     return bytes(np.asarray(value, np.float64).tobytes())
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfdist.data.examples import present, restructure
 from tfdist.data.order import Order, Steps
 from tfdist.data.reader import Reader, UnreadableRowsError
+from tfdist.data.sequences import Sequences
 
 _BYTES_AT_ONCE = 2 << 20
 _FIRST_BYTES = 1 << 18  # Less at first, so that the first batch does not wait for many.
@@ -24,8 +25,11 @@ def as_dataset(
     span: range,
     rows_in_a_step: int,
     may_be_empty: bool = False,
+    share: Callable[[Steps], list[int]] | None = None,
 ) -> tf.data.Dataset:
     """Makes a dataset whose every pass calls `next_epoch`, and yields that epoch's `span` of steps.
+
+    With `share`, it keeps only the rows between those two edges of each batch that it has read.
 
     It avoids `from_generator`, which sets malloc to map every large block afresh. That holds for
     the whole process, and halves the speed at which images are decoded.
@@ -36,7 +40,8 @@ def as_dataset(
     # A call into Python serves many small batches. Taking them apart again copies them.
     most = min(_BYTES_AT_ONCE // step_bytes, _MOST_STEPS_AT_ONCE)
     # TensorFlow 2.20 crashes when it takes empty ones apart.
-    stacked = most >= 4 and not (may_be_empty or source.bad_files.limit or source.varies)
+    varies = any(None in spec.shape[1:].as_list() for spec in specs)
+    stacked = most >= 4 and not (may_be_empty or source.bad_files.limit or varies)
     most = most if stacked else 1
     nothing = [
         np.empty([0] * stacked + [n or 0 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs
@@ -55,6 +60,10 @@ def as_dataset(
                 source.bad_files.add_all(error.failures)
                 alike = next(alike.without(error.failures))
             else:
+                if isinstance(source, Sequences):
+                    arrays = source.padded_alike(arrays)
+                if share:
+                    arrays = [array[:, slice(*share(alike))] for array in arrays]
                 state = np.array([epoch, start + len(alike), min(len(alike) * 4, most)])
                 return [state, *(array if stacked else array[0] for array in arrays)]
 

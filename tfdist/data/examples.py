@@ -100,6 +100,10 @@ def cut_into_rows(items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return objects([items[start:stop] for start, stop in bounds])
 
 
+def ragged_column(tensor: tf.RaggedTensor) -> np.ndarray:
+    return cut_into_rows(delivered(np.asarray(tensor.values)), np.diff(tensor.row_splits))
+
+
 def is_ragged(column: np.ndarray) -> bool:
     return column.dtype == object and column.ndim == 1 and isinstance(column[0], np.ndarray)
 

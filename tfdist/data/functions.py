@@ -21,16 +21,21 @@ from tfdist.data.bad_files import MisuseError
 from tfdist.data.randomness import SeededScope, generators_used, global_random_state
 from tfdist.internals import tf_api
 from tfdist.internals.graphs import draws_statefully, operation_types
+from tfdist.internals.stateless_draws import SeedCounter, drawing_from
 
 _HOST = "CPU:0"
 _LARGEST_BUFFER = 64 << 20  # A larger array that a function holds is its data.
 _RANDOM_FIX = (
     "Randomness belongs in `.augment(fn)`, and must come from the seed that fn is given: use "
-    "np.random.default_rng(seed), tf.random.stateless_* or Keras's random layers."
+    "np.random.default_rng(seed), or in TensorFlow code tf.random or Keras's random layers."
 )
 
 
-class _FrozenDrawError(MisuseError):
+class _RandomnessError(MisuseError):
+    """Raised where a function draws random numbers that do not follow the pipeline's seed."""
+
+
+class _FrozenDrawError(_RandomnessError):
     """Raised where a graph would repeat, for all examples, a draw that was made in tracing it."""
 
 
@@ -57,7 +62,7 @@ class ExampleFunction:
     """A user's function, ready to run on examples once it has been tried on the one in `sample`.
 
     The function's meaning is what it does to NumPy values. A graph only makes that faster, unless
-    the function takes nothing but tensors.
+    the function takes nothing but tensors, or uses `tf.random`, which only a graph can seed.
     """
 
     def __init__(
@@ -68,6 +73,7 @@ class ExampleFunction:
         self._uses_tensorflow, self._uses_keras_random = True, False
         example = sample if user.batched else next(bulk.unstack(sample))
         self._invoke = _calling_convention(user, example)
+        self._needs_graph = False
         self._exact: Any = None
         self._many: Any = None
         self.result: Any = None
@@ -75,6 +81,11 @@ class ExampleFunction:
         self._returned: list[weakref.ref[np.ndarray]] | None = []  # While it is being tried.
         try:
             result = self._try_in_python(sample)
+        except _RandomnessError:
+            # KerasHub's layers draw from Python's generator, but in a graph from TensorFlow's.
+            if not self._draws_in_a_graph(sample):
+                raise
+            self.result = self(sample, self._seed)
         except MisuseError:
             raise
         except Exception as in_python:
@@ -121,7 +132,7 @@ class ExampleFunction:
         ):
             return _run(self._many, columns, seeds)
         if self._user.batched:
-            return bulk.each_leaf(_as_column, self._in_python(examples, seeds[0]))
+            return _as_columns(self._in_python(examples, seeds[0]))
         run = self._in_python if self._exact is None else self._in_any_graph
         return bulk.stack(list(map(run, bulk.unstack(examples), seeds)))
 
@@ -137,7 +148,9 @@ class ExampleFunction:
                 self._returned += map(weakref.ref, map(_owner, _arrays_in(returned)))
         self._uses_keras_random |= bool(scope.streams)
         if scope.streams and self._user.method != "augment":
-            raise MisuseError(f"{self._user.method}'s fn uses Keras's randomness. {_RANDOM_FIX}")
+            raise _RandomnessError(
+                f"{self._user.method}'s fn uses Keras's randomness. {_RANDOM_FIX}"
+            )
         return result
 
     def _try_in_python(self, sample: Any) -> Any:
@@ -152,7 +165,7 @@ class ExampleFunction:
 
         # The first call may set things up.
         if draws_globally() and draws_globally():
-            raise MisuseError(
+            raise _RandomnessError(
                 f"{self._user.method}'s fn draws from the global generator of NumPy or Python, so "
                 f"its results would depend on the shard. {_RANDOM_FIX}"
             )
@@ -161,12 +174,24 @@ class ExampleFunction:
         returns_tensors = any(map(tf.is_tensor, tf.nest.flatten(results[0])))
         self._uses_tensorflow = returns_tensors or self._uses_keras_random
         if self._user.batched:
-            return bulk.each_leaf(_as_column, results[0])
+            return _as_columns(results[0])
         return bulk.stack(results[:1])
+
+    def _draws_in_a_graph(self, sample: Any) -> bool:
+        if self._user.method != "augment":
+            return False
+        try:
+            self._trace(sample)
+        except Exception:
+            return False
+        return self._needs_graph
 
     def _graph_agrees(self, sample: Any) -> bool:
         try:
             self._trace(sample)
+            if self._needs_graph:  # In Python it drew other numbers.
+                self.result = self(sample, self._seed)
+                return True
             pairs = zip(
                 bulk.present(self(sample, self._seed)), bulk.present(self.result), strict=True
             )
@@ -186,8 +211,11 @@ class ExampleFunction:
         stacked = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in self._specs]
         seeds = tf.TensorSpec([None, 2], tf.int32)
         self._exact = one = self._traced(stacked if self._user.batched else self._specs)
+        if self._user.method == "augment" and draws_statefully(operation_types(one.graph)):
+            self._needs_graph = True
+            self._exact = one = self._traced(self._specs)
         if draws_statefully(operation_types(one.graph)):
-            raise MisuseError(
+            raise _RandomnessError(
                 f"{self._user.method}'s fn uses TensorFlow's stateful random operations, so its "
                 f"results would depend on the shard. {_RANDOM_FIX}"
             )
@@ -211,17 +239,21 @@ class ExampleFunction:
                 )
 
     def _traced(self, specs: list[tf.TensorSpec]) -> Any:
+        batched = self._user.batched
+
         def trace(function: Callable[..., Any]) -> Any:
             def one(leaves: list[tf.Tensor], seed: tf.Tensor) -> Any:
                 example = bulk.restructure(self._template, leaves)
-                with generators_used() as generators:
-                    result = _as_tensors(self._in_python(example, seed, function))
+                seeding = _seeding(seed) if self._needs_graph else contextlib.nullcontext()
+                with generators_used() as generators, seeding:
+                    result = _as_tensors(self._in_python(example, seed, function), batched)
                 if generators:
                     raise _FrozenDrawError(
                         f"{self._user.method}'s fn runs only as a graph, which would repeat one "
                         f"draw of its {type(generators[0]).__name__} for ever. {_RANDOM_FIX}"
                     )
-                self._has_constant_output = any(t.op.type == "Const" for t in bulk.present(result))
+                tensors = bulk.present(tf.nest.flatten(result, expand_composites=True))
+                self._has_constant_output = any(t.op.type == "Const" for t in tensors)
                 if self.result is None:
                     return result
                 # In a graph, and only there, Keras's layers turn a mask's ids into floats.
@@ -248,6 +280,11 @@ class ExampleFunction:
         leaves = bulk.present(example)
         graph = self._exact if _fit(leaves, self._specs) else self._for_any_shape
         if graph is None or not _fit(leaves, graph.structured_input_signature[0][0]):
+            if self._needs_graph:
+                raise MisuseError(
+                    "augment's fn uses tf.random, which follows the seed only in a graph, and no "
+                    "graph takes all of these examples. Use tf.random.stateless_* with the seed."
+                )
             return bulk.each_leaf(_as_value, _as_tensors(self._in_python(example, seed)))
         return _run(graph, leaves, seed, _as_value)
 
@@ -293,13 +330,20 @@ def _run(graph: Any, leaves: list[Any], seed: Any, convert: Any = None) -> Any:
     return bulk.each_leaf(convert or _as_column, result)
 
 
-def _as_tensors(result: Any) -> Any:
+def _seeding(seed: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    counter = SeedCounter(seed)
+    return drawing_from(lambda *_: counter)
+
+
+def _as_tensors(result: Any, batched: bool = False) -> Any:
     if result is None:
         return None
     if isinstance(result, Mapping):
-        return {key: _as_tensors(value) for key, value in result.items()}
+        return {key: _as_tensors(value, batched) for key, value in result.items()}
     if bulk.is_nested(result):
-        return bulk.like(result, map(_as_tensors, result))
+        return bulk.like(result, (_as_tensors(item, batched) for item in result))
+    if batched and isinstance(result, tf.RaggedTensor) and result.ragged_rank == 1:
+        return result  # Its rows are sequences.
     if isinstance(result, tf.RaggedTensor | tf.SparseTensor):
         raise MisuseError(f"fn returned a {type(result).__name__}. Return dense tensors.")
     traced = any(map(tf.is_tensor, tf.nest.flatten(result)))
@@ -314,7 +358,20 @@ def _as_value(tensor: tf.Tensor) -> Any:
     return tensor.numpy()
 
 
+def _as_columns(result: Any) -> Any:
+    """For a batched function's result, in which a list that holds no arrays has the rows."""
+    if isinstance(result, Mapping):
+        return {key: _as_columns(value) for key, value in result.items()}
+    if bulk.is_nested(result):
+        return bulk.like(result, map(_as_columns, result))
+    if isinstance(result, list):
+        return bulk.stack(result)
+    return None if result is None else _as_column(result)
+
+
 def _as_column(value: Any) -> np.ndarray:
+    if isinstance(value, tf.RaggedTensor) and value.ragged_rank == 1:
+        return bulk.ragged_column(value)
     return bulk.delivered(value.numpy() if tf.is_tensor(value) else np.asarray(value))
 
 
@@ -331,6 +388,7 @@ def _fit(values: list[Any], specs: list[tf.TensorSpec]) -> bool:
 
 
 def _same(traced: np.ndarray, direct: np.ndarray) -> bool:
+    traced, direct = (np.stack(list(c)) if bulk.is_ragged(c) else c for c in (traced, direct))
     if traced.shape != direct.shape:
         return False
     if direct.dtype == object:

@@ -8,14 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfdist.common.log import log
-from tfdist.data.examples import restructure
+from tfdist.data.examples import is_ragged, restructure
 from tfdist.data.ids import class_ids
-from tfdist.data.reader import Reader, UnreadableRowsError
-from tfdist.data.source import Source, no_draws
+from tfdist.data.reader import Reader, read_all
+from tfdist.data.source import Source
 
 VOID = 255  # In a mask, a pixel of no class.
-
-_BYTES_AT_ONCE = 16 << 20
 
 
 def all_labels(source: Source) -> np.ndarray:
@@ -26,6 +24,7 @@ def inverse_frequencies(source: Source) -> dict[int, float]:
     """Weights under which every class counts the same, and all rows as much as before."""
     counts: collections.Counter[int] = collections.Counter()
     for y in _chunks(source):
+        y = np.concatenate(y) if is_ragged(y) else y
         if y.ndim > 1 and y.shape[-1] > 1 and not _is_one_hot(y):
             raise ValueError(
                 f"class_weights() needs class ids or one-hot labels, and those of shape "
@@ -55,15 +54,5 @@ def _chunks(source: Source) -> Iterator[np.ndarray]:
         raise ValueError("The pipeline has no labels. It must yield (x, y), with y one array.")
     if not source.in_memory:
         log.info("Reading all %d rows to find their labels.", source.num_rows)
-    reader = Reader(source)
-    stride = 1 if source.varies else max(_BYTES_AT_ONCE // source.row_bytes, 1)
-    for start in range(0, source.num_rows, stride):
-        rows = np.arange(start, min(start + stride, source.num_rows))
-        try:
-            arrays = reader.read(rows, no_draws(len(rows)))
-        except UnreadableRowsError as error:
-            source.bad_files.add_all(error.failures)
-            # Those rows are left out of every batch, so any label may stand in for theirs.
-            rows[np.isin(rows, list(error.failures))] = source.first[0]
-            arrays = reader.read(rows, no_draws(len(rows)))
+    for arrays in read_all(Reader(source)):
         yield restructure(first, arrays)[1]

@@ -13,16 +13,18 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tfdist.common import seeds
-from tfdist.common.arguments import whole_number
+from tfdist.common.arguments import optional_whole_number, whole_number
 from tfdist.common.log import log
 from tfdist.data import datasets, subsets
 from tfdist.data.balancing import Balance
+from tfdist.data.bucketing import Buckets
 from tfdist.data.cache import Cached
 from tfdist.data.functions import UserFunction
 from tfdist.data.labels import inverse_frequencies
 from tfdist.data.order import Steps, make_order, share_out
 from tfdist.data.permutation import Indices
 from tfdist.data.reader import Reader
+from tfdist.data.sequences import Padding, Sequences
 from tfdist.data.source import Source, Subset
 from tfdist.data.subsets import PerRow
 from tfdist.data.transforms import Augmented, Expanded, Mapped
@@ -53,6 +55,8 @@ class Pipeline:
         self.given_seed = None if seed is None else seeds.resolve_seed(seed)
         self.training = True
         self.balanced_classes: Indices | None = None
+        self.padding: Padding | None = None
+        self.length_classes: Indices | None = None
 
     @property
     def seed(self) -> int:
@@ -72,7 +76,7 @@ class Pipeline:
 
     @property
     def element_spec(self) -> Any:
-        return Reader(self.source).element_spec
+        return self.reader().element_spec
 
     @property
     def class_names(self) -> list[str] | None:
@@ -106,17 +110,29 @@ class Pipeline:
         return self.replace(source=Mapped(self.source, UserFunction("map", fn, batched, parallel)))
 
     def augment(
-        self, fn: Callable[..., Any], *, per_group: bool = False, parallel: bool = True
+        self,
+        fn: Callable[..., Any],
+        *,
+        per_group: bool = False,
+        parallel: bool = True,
+        in_evaluation: bool = False,
     ) -> Pipeline:
         """Applies `fn(x, y, seed)` to each example, in training only.
 
         `seed` is a pair of integers that follows from the pipeline's seed, the epoch and the
-        example. It suits `np.random.default_rng` and `tf.random.stateless_*`, and Keras's random
-        layers follow it by themselves. With `per_group`, a group's rows all get the same one.
+        example. It suits `np.random.default_rng` and `tf.random.stateless_*`, and `tf.random` and
+        Keras's random layers follow it by themselves.
+
+        Args:
+            per_group: Whether a group's rows all get the same seed.
+            in_evaluation: Whether evaluation and prediction apply `fn` too, with seeds that are
+                the same each time. That suits a function which makes the targets, such as the
+                masking for a language model.
         """
         leaders = self.order.leaders if per_group else np.asarray
         user = UserFunction("augment", fn, parallel=parallel)
-        return self.replace(source=Augmented(self.source, user, leaders), training=True)
+        source = Augmented(self.source, user, leaders, in_evaluation)
+        return self.replace(source=source, training=True)
 
     def expand(self, fn: Callable[..., Any], *, parallel: bool = True) -> Pipeline:
         """Turns each example into a group of rows, which `batch_size` counts one by one.
@@ -129,12 +145,36 @@ class Pipeline:
         groups: int | Indices = order.run_length * size
         if order.run_length != order.largest_group:
             groups = order.leaders(np.arange(source.num_rows) // size)
-        classes = self.balanced_classes
         return self.replace(
             source=source,
             order=make_order(source.num_rows, self.batch_size, groups),
-            balanced_classes=None if classes is None else np.repeat(classes, size),
+            **self._classes_of(np.arange(source.num_rows) // size),
         )
+
+    def padded(
+        self, value: Any = 0, *, max_length: int | None = None, by_length: bool = False
+    ) -> Pipeline:
+        """Pads the rows of each batch at their ends, to one of a few lengths that holds them all.
+
+        The lengths are 8, 16, 32, 48, 64, 96, 128, 192 and so on. Padding comes last, so a later
+        `map` or `augment` still gets each row in its own length.
+
+        Args:
+            value: What to pad with, in every array whose length differs among some rows that are
+                tried at once. Or a tuple or dict like an example, with a value for each array
+                that is to be padded.
+            max_length: Longer rows are cut to this, and no batch is padded past it.
+            by_length: Whether rows of similar length share a batch, in shuffled epochs. For
+                that, all rows are read once, now.
+        """
+        padding = Padding(value, optional_whole_number("max_length", max_length))
+        padded = self.replace(padding=padding, length_classes=None)
+        sequences = padded._readable
+        assert isinstance(sequences, Sequences)
+        if by_length:
+            _refuse_both(self.balanced_classes)
+            padded.length_classes = sequences.length_classes
+        return padded
 
     def cache(self, max_bytes: int = 4 << 30) -> Pipeline:
         """Keeps examples in memory once they have been read, up to `max_bytes`."""
@@ -145,13 +185,14 @@ class Pipeline:
 
         `labels` are by default the examples' own. A group has the class of its first row.
         """
-        classes = subsets.classes_of(self.source, labels, "labels")
+        _refuse_both(self.length_classes)
+        classes = subsets.classes_of(self._readable, labels, "labels")
         Balance(self.order, classes, self.seed)  # It refuses what it cannot balance.
         return self.replace(balanced_classes=classes)
 
     def class_weights(self) -> dict[int, float]:
         """A `class_weight` for `fit` under which all classes count the same. Masks count pixels."""
-        return inverse_frequencies(self.source)
+        return inverse_frequencies(self._readable)
 
     def split(
         self,
@@ -174,7 +215,7 @@ class Pipeline:
                 a run starts again with another order.
         """
         seed = seeds.resolve_seed(seed)
-        sides = subsets.split_rows(self.source, self.order, fraction, by, stratify, seed)
+        sides = subsets.split_rows(self._readable, self.order, fraction, by, stratify, seed)
         log.info("Split %d rows into %d and %d.", self.num_rows, *map(len, sides))
         return self._select(sides[0]), self._select(sides[1])
 
@@ -183,12 +224,15 @@ class Pipeline:
         return self._select(subsets.checked_rows(self.source, self.order, indices, partial_images))
 
     def _select(self, rows: Indices) -> Pipeline:
-        classes = self.balanced_classes
         return self.replace(
             source=Subset(self.source, rows),
             order=subsets.order_of(self.order, rows),
-            balanced_classes=None if classes is None else classes[rows],
+            **self._classes_of(rows),
         )
+
+    def _classes_of(self, rows: Indices) -> dict[str, Indices]:
+        known = {"balanced_classes": self.balanced_classes, "length_classes": self.length_classes}
+        return {name: classes[rows] for name, classes in known.items() if classes is not None}
 
     def for_evaluation(self) -> Pipeline:
         """Returns what `tfdist.evaluate` reads: each row once, in source order, not augmented."""
@@ -219,15 +263,20 @@ class Pipeline:
                 f"start_step={start_step} is past the end of an epoch. Pass at most {total}."
             )
 
+        def share(steps: Steps) -> list[int]:
+            return share_out(steps.edges, num_shards)[shard : shard + 2]
+
         def slices(epoch: int, start: int, stop: int) -> Iterator[Steps]:
-            for steps in self.steps(epoch, start, stop):
-                yield steps.part(*share_out(steps.edges, num_shards)[shard : shard + 2])
+            return (steps.part(*share(steps)) for steps in self.steps(epoch, start, stop))
 
         span, rows = range(start_step, total), -(-self.batch_size // num_shards)
+        if self.padding:  # The longest row of a batch may be another shard's.
+            reader, size = self.reader(), self.batch_size
+            return datasets.as_dataset(reader, self.steps, lambda: epoch, span, size, True, share)
         ends = (next(slices(epoch, step, step + 1)) for step in (0, total - 1))
         uneven = num_shards > 1 and not self.order.regular
         empty = uneven or not all(each.rows.size for each in ends)
-        return datasets.as_dataset(Reader(self.source), slices, lambda: epoch, span, rows, empty)
+        return datasets.as_dataset(self.reader(), slices, lambda: epoch, span, rows, empty)
 
     def for_keras(
         self, strategy: tf.distribute.Strategy, *, drop_remainder: bool = False
@@ -248,7 +297,7 @@ class Pipeline:
         count = datasets.steps_for_keras(self.order, self.steps_per_epoch, replicas, drop_remainder)
         next_epoch = itertools.count().__next__
         return datasets.as_dataset(
-            Reader(self.source), self.steps, next_epoch, range(count), self.batch_size
+            self.reader(), self.steps, next_epoch, range(count), self.batch_size
         )
 
     def steps(self, epoch: int, start: int, stop: int) -> Iterator[Steps]:
@@ -257,6 +306,8 @@ class Pipeline:
             rows, visits = steps.rows, np.array(epoch)
             if self._balance:
                 rows, visits = self._balance.sample(rows, epoch)
+            elif self._buckets:
+                rows = self._buckets.replacements(epoch)[rows]
             draws = seeds.mix(self.seed, visits) if self.training else steps.draws
             yield Steps(rows, steps.edges, np.broadcast_to(draws, rows.shape))
 
@@ -265,10 +316,26 @@ class Pipeline:
         classes = self.balanced_classes
         return None if classes is None else Balance(self.order, classes, self.seed)
 
+    @functools.cached_property
+    def _buckets(self) -> Buckets | None:
+        classes = self.length_classes if self.shuffle else None
+        return None if classes is None else Buckets(self.order, classes, self.seed)
+
+    def reader(self) -> Reader:
+        """For tfdist's own use. With `padding`, its source is a `Sequences`."""
+        return Reader(self._readable)
+
+    @functools.cached_property
+    def _readable(self) -> Source:
+        return Sequences(self.source, self.padding) if self.padding else self.source
+
     def replace(self, **attributes: Any) -> Pipeline:
         """Returns a copy of the pipeline with other attributes, for tfdist's own use."""
         twin = copy.copy(self)
-        for cached in ("_balance", "_for_evaluation"):
+        is_same = (
+            attributes.get("source", self.source) is self.source and "padding" not in attributes
+        )
+        for cached in ("_balance", "_buckets", "_for_evaluation", *["_readable"] * (not is_same)):
             vars(twin).pop(cached, None)
         vars(twin).update(attributes)
         return twin
@@ -278,4 +345,12 @@ class Pipeline:
         return (
             f"<Pipeline of {self.num_rows} rows, batch_size={self.batch_size}, "
             f"steps_per_epoch={self.steps_per_epoch}, shuffle={self.shuffle}{classes}>"
+        )
+
+
+def _refuse_both(other_classes: Indices | None) -> None:
+    if other_classes is not None:
+        raise ValueError(
+            "balanced() and by_length=True both choose the rows of each batch. Leave one out; "
+            "class_weight=pipeline.class_weights() evens out the classes too."
         )

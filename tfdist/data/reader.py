@@ -14,10 +14,11 @@ from tfdist.data.buffers import aligned_empty
 from tfdist.data.examples import is_ragged, present, restructure
 from tfdist.data.order import Steps
 from tfdist.data.permutation import Indices
-from tfdist.data.source import Draws, Source
+from tfdist.data.source import Draws, Source, no_draws
 from tfdist.machine.cores import CORES, in_threads
 
 _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 2 << 20, 8 << 20
+_BYTES_AT_ONCE = 16 << 20
 
 type Failures = dict[int, BadFileError]
 
@@ -37,9 +38,11 @@ class Reader:
         self.source = source
         self._first_row, first = source.first
         self._templates = present(first)
-        shapes = zip(source.shapes, self._templates, strict=True)
-        specs = [tf.TensorSpec([None, *shape], array.dtype) for shape, array in shapes]
-        self.element_spec, self._varies = restructure(first, specs), source.varies
+        self._varies = source.varies
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        return restructure(self.source.first[1], self.source.specs())
 
     def read(self, rows: Indices, draws: Draws) -> list[np.ndarray]:
         """Returns an array for each spec in `element_spec`, whose leading axes are `rows.shape`."""
@@ -106,9 +109,9 @@ class Reader:
             raise UnreadableRowsError(failures)
 
     def _store(self, arrays: list[np.ndarray], places: Indices, rows: Indices, found: Any) -> None:
-        for array, column in zip(arrays, present(found), strict=True):
+        for array, column, first in zip(arrays, present(found), self._templates, strict=True):
             pieces = [(places, column)]
-            if is_ragged(column):
+            if is_ragged(column) and not is_ragged(first):
                 pieces = [(p[None], each[None]) for p, each in zip(places, column, strict=True)]
             for where, values in pieces:
                 casting: Any = "safe" if array.dtype.kind in "biu" else "same_kind"
@@ -121,6 +124,7 @@ class Reader:
                         f"A batch cannot hold both {self._describe(self._first_row, array)} and "
                         f"{self._describe(rows[where[0]], values)}. Give all rows one shape and "
                         "dtype: pass image_size, or resize, pad or cast them in `.map`. "
+                        "For sequences, call `.padded()`, with a value for each array that varies. "
                         "With batch_size=1, from_directory also takes images of any sizes."
                     )
                 array[where] = values
@@ -128,6 +132,20 @@ class Reader:
     def _describe(self, row: int, column: np.ndarray) -> str:
         name = self.source.file_of(row) or f"row {row}"
         return f"{name} ({column.dtype} of shape {column.shape[1:]})"
+
+
+def read_all(reader: Reader) -> Iterator[list[np.ndarray]]:
+    """Yields all rows in source order, a few at a time. A good row stands in for each bad one."""
+    source = reader.source
+    stride = 1 if source.varies else max(_BYTES_AT_ONCE // max(source.row_bytes, 1), 1)
+    for start in range(0, source.num_rows, stride):
+        rows = np.arange(start, min(start + stride, source.num_rows))
+        try:
+            yield reader.read(rows, no_draws(len(rows)))
+        except UnreadableRowsError as error:
+            source.bad_files.add_all(error.failures)
+            rows[np.isin(rows, list(error.failures))] = source.first[0]
+            yield reader.read(rows, no_draws(len(rows)))
 
 
 def _chunks(places: Indices, source: Source) -> Iterator[Indices]:

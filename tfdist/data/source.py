@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfdist.data.bad_files import BadFileError, BadFiles, blaming
-from tfdist.data.examples import present, size_in_bytes
+from tfdist.data.examples import is_ragged, present, size_in_bytes
 from tfdist.data.permutation import Indices
 
 # For each row, a number that is new in each epoch. All randomness in a source comes from it.
@@ -98,6 +99,17 @@ class Source(abc.ABC):
             tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*each, strict=True))
             for each in shapes
         ]
+
+    def specs(self) -> list[tf.TensorSpec]:
+        """The shape and dtype of each array of a batch."""
+        arrays = present(self.first[1])
+        if any(map(is_ragged, arrays)):
+            raise ValueError(
+                "The rows of the data differ in length, so they make no batch. Call `.padded()` "
+                "on the pipeline, or give them one shape in `.map`."
+            )
+        pairs = zip(self.shapes, arrays, strict=True)
+        return [tf.TensorSpec([None, *shape], array.dtype) for shape, array in pairs]
 
     @property
     def varies(self) -> bool:
@@ -226,7 +238,9 @@ def no_draws(count: int) -> Draws:
 def checksum_of(arrays: Iterable[np.ndarray | None]) -> int:
     checksum = 0
     for array in arrays:
-        if array is not None:
+        if array is not None and array.size and is_ragged(array):  # `ascii` would shorten a row.
+            checksum = checksum_of([np.array([checksum, *map(len, array)]), *array])
+        elif array is not None:
             content = ascii(array.tolist()).encode() if array.dtype == object else array.tobytes()
             checksum = zlib.crc32(content, checksum)
     return checksum

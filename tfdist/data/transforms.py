@@ -81,15 +81,24 @@ class Augmented(Mapped):
     """A source that applies a user's function to each example, with a seed for its randomness."""
 
     def __init__(
-        self, parent: Source, user: UserFunction, leaders: Callable[[Indices], Indices]
+        self,
+        parent: Source,
+        user: UserFunction,
+        leaders: Callable[[Indices], Indices],
+        in_evaluation: bool = False,
     ) -> None:
         """Rows for which `leaders` gives the same row get the same seed."""
         super().__init__(parent, user)
-        self._leaders = leaders
+        self._leaders, self._in_evaluation = leaders, in_evaluation
         self.is_random = True
         self._depth = sum(isinstance(each, Augmented) for each in ancestors(parent))
 
+    def over(self, parent: Source) -> Source:
+        return Augmented(parent, self._user, self._leaders, self._in_evaluation)
+
     def without_augmentation(self) -> Source:
+        if self._in_evaluation:
+            return super().without_augmentation()
         return self.parent.without_augmentation()
 
     def load(self, rows: Indices, draws: Draws) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfdist.data.composite_outputs import as_rows, from_rows
 from tfdist.data.examples import present, restructure
 from tfdist.engine.analysis.facts import Mode
 from tfdist.engine.tracing import on_one_device, shadowed
@@ -32,6 +33,7 @@ class ModelStep:
     element_spec: Any
     updater: Updater
     _outputs: Any = None  # The structure of what it returns.
+    _composites: dict[int, tf.TypeSpec] = dataclasses.field(default_factory=dict)  # By place.
     _logs: dict[int, tf.Variable] = dataclasses.field(default_factory=dict)
 
     def __call__(self, key: tf.Tensor, factors: tf.Tensor, *leaves: tf.Tensor) -> Tensors:
@@ -46,10 +48,9 @@ class ModelStep:
         if self.mode != "predict" and not self.has_own_logs:
             return []
         self._outputs = tf.nest.map_structure(lambda leaf: None if leaf is None else 0, returned)
-        outputs = list(map(_dense, present(returned)))
         if self.mode == "predict":
-            return [each[None] if each.shape.rank == 0 else each for each in outputs]
-        for place, output in enumerate(outputs):
+            return [self._collectable(*each) for each in enumerate(present(returned))]
+        for place, output in enumerate(map(tf.convert_to_tensor, present(returned))):
             value = output if output.dtype == tf.string else tf.cast(output, tf.float32)
             if place not in self._logs:
                 self._logs[place] = self.variables.scratch(value)
@@ -78,19 +79,29 @@ class ModelStep:
         return restructure(self._outputs, values) or {}
 
     def structured(self, outputs: list[Any]) -> Any:
-        return restructure(self._outputs, outputs)
+        specs = self._composites
+        return restructure(
+            self._outputs,
+            (
+                from_rows(each, specs[at]) if at in specs else each
+                for at, each in enumerate(outputs)
+            ),
+        )
+
+    def _collectable(self, place: int, output: Any) -> tf.Tensor:
+        if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
+            spec = self._composites[place] = tf.type_spec_from_value(output)
+            if isinstance(output, tf.RaggedTensor) and None in spec.shape[1 + spec.ragged_rank :]:
+                raise ValueError(
+                    f"The model returns a ragged tensor of shape {spec.shape}, whose items have no "
+                    "known shape. Make those axes ragged too, or set their lengths."
+                )
+            return as_rows(output)
+        output = tf.convert_to_tensor(output)
+        return output[None] if output.shape.rank == 0 else output
 
 
 @tf.autograph.experimental.do_not_convert
 def _count_by_rows(update: Any, rows: tf.Tensor, values: Any, sample_weight: Any = None) -> None:
     """Keras weights each output's loss by its rows only where a trace knows their number."""
     update(values, tf.shape(rows)[0] if sample_weight is None else sample_weight)
-
-
-def _dense(output: Any) -> tf.Tensor:
-    if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
-        raise NotImplementedError(
-            f"The model returns a {type(output).__name__}, which tfdist cannot collect. "
-            "Make it dense in the model."
-        )
-    return tf.convert_to_tensor(output)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
+from tfdist.data.composites import unpacked
 from tfdist.data.examples import present, restructure
 from tfdist.strategies.replicas import Replicas
 
@@ -69,9 +70,14 @@ def on_zeros(outline: Block, replicas: Replicas) -> Block:
 
     def zeros(_: int, start: int, stop: int) -> list[np.ndarray]:
         specs = present(outline.element_spec)
-        return [np.zeros((1, stop - start, *s.shape[1:]), s.dtype.as_numpy_dtype) for s in specs]
+        return [_zeros((1, stop - start, *spec.shape[1:]), spec.dtype) for spec in specs]
 
     return dataclasses.replace(outline, steps=1, data=place(replicas, outline.spans, zeros))
+
+
+def _zeros(shape: tuple[int, ...], dtype: tf.DType) -> np.ndarray:
+    is_text = dtype == tf.string
+    return np.full(shape, b"", object) if is_text else np.zeros(shape, dtype.as_numpy_dtype)
 
 
 def to_transit(array: np.ndarray | tf.Tensor, device: str) -> tf.Tensor:
@@ -97,6 +103,5 @@ def transit_specs(element_spec: Any) -> list[tf.TensorSpec]:
 
 def from_transit(element_spec: Any, data: Sequence[tf.Tensor]) -> Any:
     specs = present(element_spec)
-    return restructure(
-        element_spec, (tf.cast(t, s.dtype) for t, s in zip(data, specs, strict=True))
-    )
+    leaves = (tf.cast(t, s.dtype) for t, s in zip(data, specs, strict=True))
+    return unpacked(restructure(element_spec, leaves))

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist.data.examples import is_ragged, objects
 from tfdist.data.ids import class_ids
 from tfdist.data.permutation import Indices
 from tfdist.data.source import Derived, Draws, Source
@@ -30,6 +31,8 @@ class ClassWeights:
 
     def _of(self, y: np.ndarray) -> np.ndarray:
         """Labels may be ids or one-hot. A class that is not named has weight 1."""
+        if is_ragged(y):
+            return objects(list(map(self._of, y)))
         y = class_ids(y)
         labels, positions = np.unique(np.rint(y), return_inverse=True)
         weights = [self._weights.get(int(label), 1.0) for label in labels]

@@ -21,6 +21,7 @@ from tfdist.feeds.base import Feed
 from tfdist.feeds.batches import Batches
 from tfdist.feeds.class_weights import ClassWeights, WeightedSource
 from tfdist.feeds.pipeline import PipelineFeed
+from tfdist.feeds.sequences import SequenceFeed
 from tfdist.feeds.stream import StreamFeed
 from tfdist.feeds.streams import open_stream
 from tfdist.strategies.replicas import Replicas
@@ -54,7 +55,10 @@ def is_batched(x: Any) -> bool:
         Iterator,
         tf.distribute.DistributedDataset,
     )
-    return isinstance(x, kinds) or type(x).__name__ == "DataLoader"
+    # Torch's and Grain's go by name, since neither need be installed.
+    bases = {(each.__module__.partition(".")[0], each.__name__) for each in type(x).__mro__}
+    is_grain = not bases.isdisjoint({("grain", "MapDataset"), ("grain", "IterDataset")})
+    return isinstance(x, kinds) or is_grain or any(name == "DataLoader" for _, name in bases)
 
 
 def open_feed(
@@ -104,7 +108,7 @@ def open_feed(
         shuffle=shuffle and x.shuffle,
         given_seed=replicas.workers.meet("the choice of an order", x.seed)[0],
     )
-    return PipelineFeed(
+    return (SequenceFeed if x.padding else PipelineFeed)(
         x,
         replicas,
         steps=_within_limit(steps, x.steps_per_epoch),

@@ -16,9 +16,10 @@ import numpy as np
 from tfdist.data.bad_files import BadFileError
 from tfdist.data.marks import alike, environment, marks_of
 from tfdist.data.order import Steps
+from tfdist.data.permutation import Indices
 from tfdist.data.pipeline import Pipeline
-from tfdist.data.reader import Failures, Reader, UnreadableRowsError
-from tfdist.data.source import checksum_of, no_draws
+from tfdist.data.reader import Failures, UnreadableRowsError
+from tfdist.data.source import Draws, checksum_of, no_draws
 from tfdist.feeds import resident
 from tfdist.feeds.base import Cut, Position, describe_specs
 from tfdist.feeds.blocks import INPUT_CHANNEL, Block, place
@@ -31,6 +32,8 @@ from tfdist.strategies.workers import OtherWorkerError
 _ROWS_MARKED, _BYTES_MARKED = 128, 64 << 20
 _SECONDS_PER_BLOCK = 0.3  # To read it. Stopping waits for the block that is being read.
 _NOTHING: tuple[object, Iterable[Block]] = None, ()
+
+type Span = tuple[int, int]  # Where a micro-batch starts and stops.
 
 
 class PipelineFeed:
@@ -47,8 +50,8 @@ class PipelineFeed:
     ) -> None:
         """With `carry_on`, an epoch of `steps` steps starts where the one before it ended."""
         self._pipeline, self._replicas = pipeline, replicas
-        self._source = source = pipeline.source
-        self._reader = Reader(source)
+        self._reader = pipeline.reader()
+        self._source = source = self._reader.source
         self.element_spec = self._reader.element_spec
         self.batch_size = pipeline.batch_size
         self.largest_group = pipeline.order.largest_group
@@ -62,7 +65,7 @@ class PipelineFeed:
         self._carry_on = carry_on
         self._epochs = EpochCursor(pipeline, length if steps else None)
         self._batch_bytes = self.batch_size * source.row_bytes
-        read_often = read_often and not source.varies
+        read_often = read_often and not source.varies and not pipeline.padding
         self._regular = pipeline.order.regular and not source.varies
         self._resident = read_often and resident.suits(replicas) and resident.fits(self._reader)
         self._capacity = steps_per_block(replicas, self._batch_bytes, self._resident)
@@ -73,9 +76,13 @@ class PipelineFeed:
     def sample(self) -> list[np.ndarray]:
         for step in range(self._pipeline.order.steps_per_epoch(shuffled=False)):
             steps = self._unshuffled(step)
-            for arrays in self._readable(steps, 0, lambda s, _: self._reader.read(s.rows, s.draws)):
+            for arrays in self._readable(steps, 0, lambda s, _: self._batch(s.rows, s.draws)):
                 return [array[0] for array in arrays]
         raise ValueError("Every group holds a bad file, so there is nothing to read.")
+
+    def _batch(self, rows: Indices, draws: Draws) -> list[np.ndarray]:
+        """Reads rows of [step, row] as the model gets them."""
+        return self._reader.read(rows, draws)
 
     def share_size(self) -> int:
         return self._pipeline.order.share_size(self._replicas.count)
@@ -92,18 +99,21 @@ class PipelineFeed:
             self._read_early = (following, 0, cut), itertools.chain([next(blocks)], blocks)
 
     def _blocks(self, epoch: int, start: int, cut: Cut) -> Iterator[Block]:
-        def read(steps: Steps, first: int) -> Block:
-            block = self._outline(steps, first, cut)
-            data = place(self._replicas, block.spans, self._parts(steps, block))
-            return dataclasses.replace(block, data=data)
-
         shortest = MAX_STEPS if self._resident else first_steps(self._replicas, self._batch_bytes)
         lengths = growing(shortest, self._capacity)
         for steps in self._epochs.steps(epoch, start):
             while len(steps):
                 length = min(next(lengths), len(steps), self._affordable_steps)
-                yield from self._readable(steps[:length], start, read)
+                yield from self._read(steps[:length], start, cut)
                 steps, start = steps[length:], start + length
+
+    def _read(self, steps: Steps, first: int, cut: Cut) -> Iterator[Block]:
+        def read(steps: Steps, first: int) -> Block:
+            block = self._outline(steps, first, cut)
+            data = place(self._replicas, block.spans, self._parts(steps, block))
+            return dataclasses.replace(block, data=data)
+
+        return self._readable(steps, first, read)
 
     def outlines(self, cut: Cut) -> Iterator[Block]:
         last = min(self.steps_per_epoch or 1, self._pipeline.steps_per_epoch) - 1
@@ -142,13 +152,14 @@ class PipelineFeed:
 
     def identity(self) -> dict[str, Any]:
         pipeline = self._pipeline
+        sampling = checksum_of([pipeline.balanced_classes, pipeline.length_classes])
         return {
             "the kind of the data": "arrays or a Pipeline",
             "the number of rows in the data": pipeline.num_rows,
             "the shape of the data": describe_specs(self.element_spec),
             "the content of the data": f"checksum {self._source.checksum():08x}",
             "the groups of the data": pipeline.order.describe(),
-            "the sampling of the data": f"checksum {checksum_of([pipeline.balanced_classes]):08x}",
+            "the sampling of the data": f"checksum {sampling:08x}",
             "the shuffling of the data": pipeline.shuffle,
             "the augmentation of the data": self._source.is_random,
         }
@@ -174,7 +185,8 @@ class PipelineFeed:
         with contextlib.suppress(Exception):  # Reading those rows in earnest will report it.
             while len(left):
                 try:
-                    marks[left] = marks_of(self._reader.read(rows[left], no_draws(len(left))))
+                    batch = self._batch(rows[None, left], no_draws(len(left)))
+                    marks[left] = marks_of(array[0] for array in batch)
                     break
                 except UnreadableRowsError as error:
                     left = left[~np.isin(rows[left], list(error.failures))]
@@ -248,9 +260,12 @@ class PipelineFeed:
             # Spare steps cost less to gather than to pad.
             rows = np.resize(steps.rows, (block.padded_steps, steps.rows.shape[1]))
             return lambda replica, start, stop: self._tables.rows(replica, rows[:, start:stop])
-        parts = {spans[i]: steps.part(*spans[i]) for i in self._replicas.owners(len(spans))}
-        arrays = dict(zip(parts, self._reader.read_several(list(parts.values())), strict=True))
+        arrays = self._own_arrays(steps, spans)
         return lambda _, start, stop: arrays[start, stop]
+
+    def _own_arrays(self, steps: Steps, spans: list[Span]) -> dict[Span, list[np.ndarray]]:
+        parts = {spans[i]: steps.part(*spans[i]) for i in self._replicas.owners(len(spans))}
+        return dict(zip(parts, self._reader.read_several(list(parts.values())), strict=True))
 
     @functools.cached_property
     def _tables(self) -> resident.ResidentArrays:

@@ -65,7 +65,7 @@ def take_sample(data: Any, batch_size: int | None, seconds: float) -> Sample:
     steps: int | None
     if isinstance(data, Pipeline):
         steps, group, in_memory = data.steps_per_epoch, data.order.run_length, data.source.in_memory
-        pieces = _of_pipeline(data)
+        pieces = _of_padded(data) if data.padding else _of_pipeline(data)
     elif isinstance(data, Iterator):
         raise TypeError(
             "data is a generator, which advise would use up. Pass a Pipeline, arrays, a "
@@ -104,6 +104,10 @@ def _of_pipeline(pipeline: Pipeline) -> Generator[list[Any], None, None]:
             except UnreadableRowsError as error:
                 pipeline.source.bad_files.add_all(error.failures)  # Raises past the user's limit.
             steps, count = steps[count:], min(count * 2, most, 8)
+
+
+def _of_padded(pipeline: Pipeline) -> Generator[list[Any], None, None]:
+    yield from ([batch] for batch in pipeline.dataset().take(_MOST_BATCHES).as_numpy_iterator())
 
 
 def _of_stream(stream: Stream) -> Generator[list[Any], None, None]:

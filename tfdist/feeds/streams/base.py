@@ -6,7 +6,8 @@ import abc
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from tfdist.data.builders.arrays import as_arrays
+from tfdist.data.builders.arrays import as_arrays, as_keras_input
+from tfdist.data.composites import Packed
 from tfdist.data.examples import present
 from tfdist.feeds.random_state import Generators
 
@@ -76,8 +77,19 @@ class Stream(abc.ABC):
 
 def as_batches(name: str, items: Iterable[Any], copy: bool) -> Iterator[Batch]:
     """Checks the user's batches, and leaves out empty ones. Python may refill an array: `copy`."""
+    kinds: dict[str, type] = {}
+
+    def alike(value: Any, where: str) -> Packed:
+        kind = type(converted := as_keras_input(value, where))
+        if kinds.setdefault(where, kind) is not kind:
+            raise ValueError(
+                f"{where} is a {kind.__name__}, after a {kinds[where].__name__}. Give all batches "
+                "one shape and dtype, or pass a tf.data.Dataset whose spec leaves that length open."
+            )
+        return converted
+
     for item in items:
         item = tuple(item) if isinstance(item, list) else item
-        batch = as_arrays(item, f"a batch of {name}", is_batch=True, copy=copy)
+        batch = as_arrays(item, f"a batch of {name}", is_batch=True, copy=copy, irregular=alike)
         if len(present(batch)[0]):
             yield batch

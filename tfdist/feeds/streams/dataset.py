@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist.common.references import referenced_by
+from tfdist.data.composites import packed
 from tfdist.feeds.bulk import in_bulk, open_pass
 from tfdist.feeds.random_state import Generators, moved
 from tfdist.feeds.streams.base import PEEKED, Batch, Stream, as_batches
@@ -82,7 +83,7 @@ class DatasetStream(Stream):
             self._pass = None
             if beginning is not None:
                 dataset_api.restore_iterator(iterator, beginning)
-                self._pass = as_batches(name, iterator, copy=False)
+                self._pass = self._batches(iterator)
             del iterator
             self.generators.restore(states)
         if beginning is not None and "Shuffle" in self._kinds:
@@ -101,7 +102,7 @@ class DatasetStream(Stream):
         self._pass = None
 
     def spare_pass(self) -> Iterator[Batch]:
-        return as_batches(self.name, open_pass(self._readable)[1], copy=False)
+        return self._batches(open_pass(self._readable)[1])
 
     def rewind(self, is_wanted: Callable[[list[Batch]], bool]) -> bool:
         *earlier, own = _beginnings.get(self._data) or [None]
@@ -119,6 +120,17 @@ class DatasetStream(Stream):
         stages = dataset_api.stages_of(self._data)
         return [tensor for _, stage in stages for tensor in dataset_api.sliced_tensors(stage)]
 
+    def _batches(self, items: Iterator[Any]) -> Iterator[Batch]:
+        """Only the dataset's spec tells which lengths of a sparse tensor vary."""
+        spec = self._data.element_spec
+
+        def pack(own: Any, value: Any) -> Any:
+            return packed(value, own.shape) if isinstance(own, tf.SparseTensorSpec) else value
+
+        if any(isinstance(each, tf.SparseTensorSpec) for each in tf.nest.flatten(spec)):
+            items = (tf.nest.map_structure(pack, spec, item) for item in items)
+        return as_batches(self.name, items, copy=False)
+
     def _peek(
         self, beginning: tf.Tensor | None, comes_back: bool = False
     ) -> tuple[tf.data.Iterator, tf.Tensor | None]:
@@ -129,7 +141,7 @@ class DatasetStream(Stream):
         elif (comes_back or "Shuffle" in self._kinds) and "Cache" not in self._kinds:
             with contextlib.suppress(tf.errors.OpError):  # A cache's state would hold all its rows.
                 beginning = dataset_api.iterator_state(iterator)
-        rest = as_batches(self.name, batches, copy=False)
+        rest = self._batches(batches)
         self.first = list(itertools.islice(rest, PEEKED))
         self._pass = itertools.chain(self.first, rest)
         return iterator, beginning

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -81,7 +82,7 @@ class IteratorStream(Stream):
 
 
 class IterableStream(Stream):
-    """Anything with a length that yields its batches anew each time, such as a `DataLoader`."""
+    """What yields its batches anew each time, such as a `DataLoader` or Grain's datasets."""
 
     def __init__(self, name: str, data: Iterable[Any], steered: bool) -> None:
         self.name, self._data = name, data
@@ -89,6 +90,8 @@ class IterableStream(Stream):
             self.length = len(data)  # type: ignore[arg-type]
         except TypeError:
             self.length = None
+        if self.length == sys.maxsize:  # That is how Grain tells of a dataset without an end.
+            self.length, self.is_endless = None, True
         self._pass: Iterator[Batch] | None = None
         self.first = list(self.read(PEEKED))
         self._pass = None if steered else itertools.chain(self.first, self._pass or ())
