@@ -172,3 +172,28 @@ def test_a_keras_tuner_search(tmp_path):
     ours = [tfdist.callbacks.Warmup(4, epochs=1), tfdist.callbacks.EarlyStopping(patience=2)]
     tuner.search(x, x[:, :2], validation_split=0.25, callbacks=ours, **{**OPTIONS, "epochs": 6})
     assert tuner.get_best_hyperparameters()[0]["rate"] == 0.05
+
+
+@pytest.mark.slow
+def test_a_keras_tuner_search_on_attached_models_finds_what_it_finds_in_keras(tmp_path):
+    keras_tuner = pytest.importorskip("keras_tuner")
+    x, _ = regression_data(37)
+
+    def search(folder, wrap, strategy=None):
+        def build(hp):
+            keras.utils.set_random_seed(1)
+            return wrap(mlp(keras.optimizers.SGD(hp.Choice("rate", [1e-6, 0.05, 0.01]))))
+
+        tuner = keras_tuner.GridSearch(
+            build, "val_loss", directory=tmp_path / folder, distribution_strategy=strategy
+        )
+        options = {"batch_size": 16, "epochs": 3, "shuffle": False, "verbose": 0}
+        tuner.search(x, x[:, :2], validation_split=0.25, **options)
+        trials = tuner.oracle.get_best_trials(3)
+        found = [(trial.hyperparameters["rate"], trial.score) for trial in trials]
+        return found, tuner.get_best_models()[0].predict(x, verbose=0)
+
+    # Stock Keras fails on these batches, which three replicas do not divide.
+    found = search("attached", tfdist.attach, tfdist.mirrored(3))
+    assert_close(found, search("stock", lambda model: model))
+    assert [rate for rate, _ in found[0]] == [0.05, 0.01, 1e-6]

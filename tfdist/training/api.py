@@ -14,6 +14,7 @@ from tfdist.data.pipeline import Pipeline
 from tfdist.engine.plan import StepPlan
 from tfdist.feeds import inputs
 from tfdist.internals import keras_api, tf_api
+from tfdist.training import hub
 from tfdist.training.context import begin
 from tfdist.training.events import may_steer
 from tfdist.training.hooks import FitOptions, Progress
@@ -175,11 +176,11 @@ def explain(model: keras.Model, x: Any, y: Any = None, **fit_options: Any) -> St
     It takes the arguments of `fit`. With `verbose=0` it prints nothing. On a cluster every worker
     must call it, and only the chief prints.
     """
-    inspect.signature(fit).bind(model, x, y, **fit_options)
-    option = fit_options.get
+    given = inspect.signature(fit).bind(model, x, y, **fit_options).arguments
+    option = (hub.preprocessed(given) if hub.task_class(model) else given).get
     with begin(model, "train", option("micro_batch_size"), option("seed")) as call:
         feed = call.feed(
-            (x, y, option("sample_weight")),
+            (option("x"), option("y"), option("sample_weight")),
             inputs.TRAINING,
             batch_size=option("batch_size"),
             steps=option("steps_per_epoch", 1),

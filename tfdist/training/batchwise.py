@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+import functools
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -55,8 +56,9 @@ def predict_batches(
     made: list[Predicted] = []
 
     @through_own_method
-    def predict(model: keras.Model, x: Any, *arguments: Any, **options: Any) -> Predicted:
-        made.append(_predicted(model, x, known, *arguments, **options))
+    @functools.wraps(_predicted, assigned=())
+    def predict(*arguments: Any, **options: Any) -> Predicted:
+        made.append(_predicted(*arguments, **options, known=known))
         return made[-1]
 
     options = {"batch_size": batch_size, "verbose": verbose, "steps": steps}
@@ -78,12 +80,12 @@ def predict_batches(
 def _predicted(
     model: keras.Model,
     x: Any,
-    known: dict[str, np.ndarray],
     batch_size: int | None = None,
     verbose: Verbose = 0,
     steps: int | None = None,
     callbacks: Any = None,
     *,
+    known: Mapping[str, np.ndarray] = {},
     micro_batch_size: int | None = None,
     seed: int | None = None,
 ) -> Predicted:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import keras
+
+from tfdist.training import hub
 
 _OWN_ARGUMENTS = "micro_batch_size", "seed"
 
@@ -23,8 +26,18 @@ def through_own_method[**P, T](function: Callable[P, T]) -> Callable[P, T]:
             with _as_class(model, vars(type(model)).get("_tfdist_original", type(model))):
                 return cast(Callable[..., T], function)(model, *arguments, **options)
         own = {key: options.pop(key) for key in _OWN_ARGUMENTS if key in options}
-        result: T = run_own(model, name, functools.partialmethod(call, **own), arguments, options)
+        base: Callable[..., T] = call
+        parent = keras.Model
+        if (task := hub.task_class(model)) and hub.has_pipeline(*arguments, *options.values()):
+            base, parent = call_on_preprocessed, task  # KerasHub's own methods take no Pipeline.
+        method = functools.partialmethod(base, **own)
+        result: T = run_own(model, name, method, arguments, options, parent)
         return result
+
+    def call_on_preprocessed(model: keras.Model, *arguments: Any, **options: Any) -> T:
+        given = inspect.signature(function).bind(model, *arguments, **options).arguments
+        with _as_class(model, vars(type(model))["_tfdist_original"]):
+            return cast(Callable[..., T], function)(**hub.preprocessed(given))
 
     return cast(Callable[P, T], call)
 
@@ -44,11 +57,16 @@ def is_waiting(model: Any, name: str) -> bool:
 
 
 def run_own(
-    model: keras.Model, name: str, base: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+    model: keras.Model,
+    name: str,
+    base: Any,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    parent: type = keras.Model,
 ) -> Any:
-    """Calls the model's own method, with `base` as the one that it inherits from Keras."""
+    """Calls the model's own method, with `base` as the one that it inherits from `parent`."""
     own = type(model)
-    between = type("Model", (keras.Model,), {name: base})
+    between = type("Model", (parent,), {name: base})
     original = vars(own).get("_tfdist_original", own)
     members = {"__module__": own.__module__, "_tfdist_original": original}
     with _as_class(model, type(own.__name__, (original, between), members)):

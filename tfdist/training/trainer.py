@@ -13,7 +13,7 @@ from tfdist.engine.analysis.probe import Probe
 from tfdist.feeds.base import Feed
 from tfdist.internals import keras_api
 from tfdist.platforms import vertex
-from tfdist.training import hooks, overrides
+from tfdist.training import hooks, hub, overrides
 from tfdist.training.agreement import follow_first_replica
 from tfdist.training.context import CallContext
 from tfdist.training.epoch_logs import end_epoch
@@ -209,5 +209,6 @@ class Trainer:
         if not overrides.is_waiting(self.model, "evaluate"):
             return evaluate()
         options = {**self.options.evaluation, "callbacks": self.callbacks, "return_dict": True}
-        logs: hooks.Logs = overrides.run_own(self.model, "evaluate", evaluate, (), options)
+        parent = hub.task_class(self.model) or keras.Model  # A task's would preprocess it again.
+        logs: hooks.Logs = overrides.run_own(self.model, "evaluate", evaluate, (), options, parent)
         return logs
