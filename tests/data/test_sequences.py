@@ -75,6 +75,12 @@ def test_a_value_for_each_array_and_a_longest_length():
     assert y[..., 1].tolist() == by_hand(ROWS[4:8], 10, -1)
 
 
+@pytest.mark.parametrize("value", [-1, (0, -1)])
+def test_padding_weighs_nothing(value):
+    _, y, weights = batches(from_arrays((ROWS, ROWS, ROWS), 4, shuffle=False).padded(value))[0]
+    assert y.tolist() == by_hand(ROWS[:4], 16, -1) and weights.tolist() == EXPECTED[0]
+
+
 def many(groups=None, rows=240, **options):
     lengths = 1 + integers(60, rows) ** 2 // 40
     x = [[row + 1] * length for row, length in enumerate(lengths)]

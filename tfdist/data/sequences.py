@@ -45,11 +45,17 @@ class Sequences(Derived):
         columns = list(zip(*map(bulk.present, _some_rows(parent)), strict=True))
         values = list(_for_each_array(padding.value, first))
         is_named = isinstance(padding.value, tuple | list | Mapping)
+        # Sample weights are padded with 0 wherever they vary, so that padding weighs nothing.
+        has_weights = isinstance(first, tuple) and len(first) == 3
+        weights = len(bulk.present(first[:2])) if has_weights else len(columns)
         self._values, self._specs = dict[int, Any](), list(map(_spec_of, columns))
         for place, (value, found) in enumerate(zip(values, columns, strict=True)):
             spec = self._specs[place]
             varies = len({each.shape[1:2] for each in found}) > 1 or any(map(bulk.is_ragged, found))
-            if spec.shape.rank > 1 and (value is not None if is_named else varies):
+            is_chosen = value is not None if is_named else varies
+            if place >= weights and (value is None or not is_named):
+                value, is_chosen = 0, varies
+            if spec.shape.rank > 1 and is_chosen:
                 self._values[place] = _as_item(value, spec.dtype)
                 self._specs[place] = tf.TensorSpec([None, None, *spec.shape[2:]], spec.dtype)
             elif varies:

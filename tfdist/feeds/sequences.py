@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from tfdist.feeds.base import Cut
 from tfdist.feeds.blocks import INPUT_CHANNEL, Block, place
 from tfdist.feeds.pipeline import PipelineFeed, Span
 from tfdist.feeds.ready import VaryingBlock
-from tfdist.feeds.shapes import Shapes
+from tfdist.feeds.shapes import Fit
 
 type Parts = dict[Span, list[np.ndarray]]
 
@@ -43,7 +44,7 @@ class SequenceFeed(PipelineFeed):
             start, of_steps = 0, self._lengths(block, parts)
             for _, run in itertools.groupby(of_steps.tolist(), lambda each: mixes or each):
                 stop = start + len(list(run))
-                yield self._padded(block, parts, slice(start, stop), of_steps[start:stop])
+                yield self._padded(block, parts, slice(start, stop), of_steps[start:stop], cut)
                 start = stop
 
     def _lengths(self, block: Block, parts: Parts) -> Indices:
@@ -54,7 +55,9 @@ class SequenceFeed(PipelineFeed):
         everyones = [workers.broadcast([own], r, INPUT_CHANNEL)[0] for r in range(workers.count)]
         return source.padded_lengths(np.max(everyones, axis=0))
 
-    def _padded(self, block: Block, parts: Parts, steps: slice, lengths: Indices) -> Block:
+    def _padded(
+        self, block: Block, parts: Parts, steps: slice, lengths: Indices, cut: Cut
+    ) -> Block:
         """Some steps of `block`, in arrays that have room for the longest of them."""
 
         def read(_: int, start: int, stop: int) -> list[np.ndarray]:
@@ -62,12 +65,14 @@ class SequenceFeed(PipelineFeed):
             return self._source.pad(arrays, lengths.max(axis=0).tolist())
 
         @functools.cache
-        def shapes(*own: int) -> Shapes:
+        def fit(*own: int) -> Fit:
             known = dict(zip(self._source.places, own, strict=True))
-            return tuple(
-                (block.spans[-1][1], *(known[at] if n is None else n for n in spec.shape[1:]))
-                for at, spec in enumerate(self._source.specs())
+            traced = tuple(tuple(spec.shape) for spec in self._source.specs())
+            shapes = tuple(
+                (block.spans[-1][1], *(known[at] if n is None else n for n in shape[1:]))
+                for at, shape in enumerate(traced)
             )
+            return Fit(traced, shapes, None if block.regular else "the groups differ in size")
 
         assert block.source_rows is not None
         fields: dict[str, Any] = vars(block) | {
@@ -78,6 +83,6 @@ class SequenceFeed(PipelineFeed):
         }
         if not self._source.places:
             return Block(**fields)
-        obstacle = None if block.regular else "the groups differ in size"
-        of_steps = list(itertools.starmap(shapes, lengths.tolist()))
-        return VaryingBlock(**fields, shapes=of_steps, obstacle=obstacle, crops=())
+        if not cut.padding:  # Its loop takes one shape to a block, and compiles none by length.
+            return dataclasses.replace(Block(**fields), regular=False)
+        return VaryingBlock(**fields, fits=list(itertools.starmap(fit, lengths.tolist())))
