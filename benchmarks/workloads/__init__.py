@@ -81,14 +81,14 @@ PLAIN = {
 
 # Models as people write them. Each has a twin in `benchmarks.pytorch`.
 REAL = {
-    "gpt2-512": _gpt2(512, 16, 1, 10),
-    "gpt2-2048": _gpt2(2048, 4, 1, 10),
+    "gpt2-512": _gpt2(512, 16, 1, 30),
+    "gpt2-2048": _gpt2(2048, 4, 1, 30),
     "bert": Workload(
         attention.bert,
         partial(synthetic.sentences, 128),
         batch_size=32,
         cpu_steps=2,
-        gpu_steps=20,
+        gpu_steps=60,
         precision=_BFLOAT16,
         learning_rate=2e-5,
         weight_decay=0.01,

@@ -18,11 +18,13 @@ from tests.support import (
     build_on,
     compiled,
     integers,
+    mlp,
     normal,
 )
 from tfdist.engine import preparing
 from tfdist.engine.analysis.facts import Fusible
-from tfdist.engine.fusions import FUSIONS, base
+from tfdist.engine.cache import ModelCache
+from tfdist.engine.fusions import FUSIONS, base, fusions_for
 from tfdist.engine.kernels import building
 from tfdist.engine.kernels.recurrent import Recurrence
 from tfdist.internals import graphs
@@ -50,7 +52,7 @@ def kernels():
         patch.setattr(building.Program, "launch", lambda *each: interpreter.launch(*each))
         patch.setattr(building, "_built", lambda _: None)
         patch.setattr(base, "_traced", without_xla_around_python)
-        patch.setattr(preparing, "fusions_for", lambda _: FUSIONS)
+        patch.setattr(preparing, "may_fuse", lambda *_: True)
         yield
 
 
@@ -360,6 +362,23 @@ def test_a_warp_gives_tensorflows_pixels(fill_mode, interpolation, rows):
     assert_close(twin(*arrays)[0], expected, 1e-4)
 
 
+@slow
+def test_augmentation_layers_are_fused_and_the_same_on_any_number_of_replicas():
+    def build():
+        stack = layers.RandomRotation(0.2), layers.RandomZoom(0.2), layers.Flatten()
+        return compiled(layers.Dense(2), *stack, layers.Dense(2), shape=(6, 6, 1))
+
+    def trained(replicas):
+        model, data = build_on(replicas, build), (normal(8, 6, 6, 1), normal(8, 2))
+        tfdist.fit(model, *data, batch_size=4, micro_batch_size=2, verbose=0)
+        plan = tfdist.explain(model, *data, batch_size=4, micro_batch_size=2)
+        assert "warping" in plan.fusions.value
+        assert not plan.gathering.value
+        return model.get_weights()
+
+    assert_close(trained(2), trained(1))
+
+
 @pytest.mark.parametrize(
     ("is_rounded", "size", "tied"),
     [(True, 1e-12, True), (False, 1, False), slowly(True, 1e9, False)],
@@ -398,3 +417,30 @@ def test_a_language_model_fits_like_keras(replicas):
     plan = tfdist.explain(model, *sentences(5), batch_size=5)
     assert "cross-entropy" in plan.fusions.value
     assert not plan.gathering.value
+
+
+@pytest.mark.parametrize("replicas", [slowly(1), 2])
+def test_integers_are_looked_up_as_in_keras(replicas):
+    known = [2**62, -7, 3, 11, 2**40 + 1, 5, -(2**62)]
+
+    def build():
+        table = layers.IntegerLookup(vocabulary=known, num_oov_indices=2, mask_token=0)
+        stack = table, layers.Embedding(10, 3), layers.Flatten(), layers.Dense(2)
+        return compiled(*stack, shape=[4], dtype="int64")
+
+    x = np.array([*known, 0, 4, 2**40, 2**63 - 1, -(2**63)] * 2).reshape(6, 4)
+    model, _ = assert_fits_like_keras(build, x, normal(6, 2), on=replicas, epochs=1)
+    plan = tfdist.explain(model, x, normal(6, 2))
+    assert plan.fusions.value == ("look-up",)
+    assert not plan.gathering.value
+
+
+def test_a_table_that_can_change_stays_on_the_host():
+    table = tf.lookup.experimental.MutableHashTable("int64", "int64", -1)
+    table.insert(tf.constant([1], "int64"), tf.constant([2], "int64"))
+    plain = graphs.traced(table.lookup, [tf.TensorSpec([None], "int64")])
+    model = mlp()
+    model.layers[0].table = table
+    twin, (found,) = base.fused(plain, fusions_for(model, ModelCache.of(model).variables))
+    assert twin is plain
+    assert "may change" in found.obstacle

@@ -293,10 +293,7 @@ def assert_predicts_like_keras(model, reference, make):
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=slow)])
 @pytest.mark.parametrize(("build", "make"), cases(EXACT, ["tagger"]))
-def test_a_masked_model_is_padded_and_equals_keras(request, ran, build, make, replicas):
-    if replicas > 1 and make in (for_tokens, with_weights):
-        why = "XLA rounds a small update otherwise on the first replica, which also has the metrics"
-        request.applymarker(pytest.mark.xfail(reason=why, raises=AssertionError, strict=False))
+def test_a_masked_model_is_padded_and_equals_keras(ran, build, make, replicas):
     model, reference = assert_fits_like_keras(build, dataset(make), on=replicas)
     assert len(ran) == 12 and all(xla for _, xla in ran) and len(set(ran)) == 2
     assert_predicts_like_keras(model, reference, make)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests.support import assert_fits_like_keras, compiled, normal, regression_data
+from tests.support import assert_close, assert_fits_like_keras, compiled, normal, regression_data
 from tfdist.engine.rewrites import REWRITES, base
 from tfdist.engine.rewrites.small_product import SmallProduct
 from tfdist.engine.rewrites.uniform import HashedUniform
@@ -93,6 +93,40 @@ def test_hashed_numbers_are_uniform_and_independent(dtype):
     for axis in range(3):
         pairs = np.delete(scores, 0, axis) * np.delete(scores, -1, axis)
         assert abs(pairs.mean()) < 4 / np.sqrt(pairs.size)
+
+
+def gradient_of_a_bias(x):
+    return tf.raw_ops.BiasAddGrad(out_backprop=x), tf.reduce_sum(x, [0, 1], keepdims=True)
+
+
+def first_position(x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        picked = tf.square(x[:, -1, :])
+    return picked, tape.gradient(picked, x)
+
+
+def dense_gradient(x):
+    ids = tf.cast(x[:, 0, 0] * 9, "int32")  # Some repeat, and some are negative.
+    return tf.math.unsorted_segment_sum(x[:, 1], ids, 2**15)
+
+
+@pytest.mark.parametrize(
+    ("function", "replaced_types", "rows"),
+    [
+        (gradient_of_a_bias, {"BiasAddGrad", "Sum"}, 256),
+        (gradient_of_a_bias, {"BiasAddGrad", "Sum"}, 3),
+        (first_position, {"StridedSlice", "StridedSliceGrad"}, 3),
+        (dense_gradient, {"UnsortedSegmentSum"}, 50),
+    ],
+)
+def test_a_substitute_gives_the_same_numbers(function, replaced_types, rows):
+    x = tf.round(normal(rows, 5, 128) * 8) / 8  # Their sums are exact in any order.
+    plain = graphs.traced(function, [tf.TensorSpec([None, 5, 128])])
+    assert base.rewritable(plain.graph.get_operations(), REWRITES) >= replaced_types
+    twin = base.rewritten(plain, REWRITES)
+    actual = tf.function(lambda x: twin([x]), jit_compile=True, autograph=False)(x)
+    assert_close(actual, function(x), atol=0)
 
 
 @pytest.fixture

@@ -171,12 +171,12 @@ def _fusions(traits: ModelTraits, xla: bool) -> Choice[tuple[str, ...]]:
 def _rewrites(
     traits: ModelTraits, devices: Devices, options: StepOptions, xla: bool
 ) -> Choice[tuple[Rewrite, ...]]:
+    is_open = not options.regular or not traits.operations.isdisjoint(DATA_DEPENDENT_SHAPES)
     chosen = tuple(
         rewrite
         for rewrite in REWRITES
-        if options.regular and rewrite.operation in traits.operations and not devices.on_tpu
-        if not traits.operations.intersection(DATA_DEPENDENT_SHAPES)
-        and rewrite.applies(devices, xla)
+        if not is_open and not devices.on_tpu and rewrite.applies(devices, options, xla)
+        if not traits.rewritable.isdisjoint(rewrite.operations)
     )
     return Choice(chosen, " ".join(each.reason for each in chosen) or "No rewrite applies.")
 

@@ -34,6 +34,10 @@ from tfdist.internals import graphs, operations
 type Specs = tuple[tf.TensorSpec, ...]
 
 
+def may_fuse(devices: Devices, options: StepOptions) -> bool:
+    return not devices.on_cpu and not options.follows_format_1
+
+
 class PreparedStep:
     """One model's step in one mode, with its traces and the facts from which its plans follow."""
 
@@ -50,7 +54,7 @@ class PreparedStep:
         updater = ReplicatedUpdater(options.adjustment)
         self.model_step = ModelStep(model, variables, options.mode, sample.element_spec, updater)
         self._traces: dict[tuple[Specs, bool], Any] = {}
-        self._fusions = () if options.follows_format_1 else fusions_for(devices)
+        self._may_fuse = may_fuse(devices, options)
         self._twins: dict[Any, Any] = {}
         self._programs: dict[Any, DividedProgram] = {}
         self._steps: dict[tuple[Specs, StepPlan], Step] = {}
@@ -108,8 +112,8 @@ class PreparedStep:
         plain = self._trace(specs, xla=False)
         if under_xla.beyond_xla(replaying.working_operations(plain), self.variables):
             self._learn(had_no_xla_in_format_1=True)
-        beyond, silenced = self._causes(trace := self._fused(plain))
-        names = tuple(dict.fromkeys(map(under_xla.plain_name, [*beyond, *silenced])))
+        causes = self._causes(trace := self._fused(plain))
+        names = tuple(dict.fromkeys(map(under_xla.plain_name, causes)))
         obstacle = f"XLA cannot take {names[0]}" if names else None
         if not names:
             whole = self._fused(self._trace(specs, xla=True))
@@ -118,26 +122,25 @@ class PreparedStep:
             obstacle = asking.regions_obstacle(trace, flow, self.variables)
             self._learn(outside_xla=names or ("shapes that depend on the data",))
             kernels = filter(operations.row_wise_like, replaying.working_operations(trace))
-            if not all(e in beyond or operations.flag(e, under_xla.UNDER_XLA) for e in kernels):
+            if not all(operations.flag(e, under_xla.UNDER_XLA) or e in causes for e in kernels):
                 self._give_up_fusions("the data decide some of the step's shapes")
                 return self._ask_xla(specs, exact)
         self._learn(xla_obstacle=obstacle)
 
     def _give_up_fusions(self, reason: str) -> None:
-        self._fusions, self._twins = (), {}
+        self._may_fuse, self._twins = False, {}
         fusible = tuple(Fusible(each.work, each.obstacle or reason) for each in self.traits.fusible)
         self._learn(fusible=fusible, outside_xla=())
 
-    def _causes(self, trace: Any) -> tuple[list[tf.Operation], list[tf.Operation]]:
+    def _causes(self, trace: Any) -> list[tf.Operation]:
         members, checks_labels = replaying.working_operations(trace), bool(self.traits.label_ranges)
         silenced = under_xla.silenced_by_xla(members, self.devices.on_cpu, checks_labels)
-        return under_xla.beyond_xla(members, self.variables), silenced
+        return [*under_xla.beyond_xla(members, self.variables), *silenced]
 
     def _cut(self, trace: Any) -> RowFlow | None:
         """Flags what XLA takes of a trace. Returns its analysis, if that is any heavy work."""
-        flow, (beyond, silenced) = self._flow(trace), self._causes(trace)
-        members = replaying.working_operations(trace)
-        return flow if under_xla.cut(members, flow, [*beyond, *silenced]) else None
+        flow, members = self._flow(trace), replaying.working_operations(trace)
+        return flow if under_xla.cut(members, flow, self._causes(trace)) else None
 
     def _trace(self, specs: Specs, xla: bool) -> Any:
         has_loops = not self.traits.operations.isdisjoint(effects.LOOPS)
@@ -149,7 +152,8 @@ class PreparedStep:
     def _fused(self, trace: Any) -> Any:
         """The twin of a trace that XLA gets, whole or in regions."""
         if trace not in self._twins:
-            self._twins[trace], found = fused(trace, self._fusions)
+            fusions = fusions_for(self.model_step.model, self.variables) if self._may_fuse else ()
+            self._twins[trace], found = fused(trace, fusions)
             self._learn(fusible=self.traits.fusible or found)
             if self.traits.outside_xla:
                 self._cut(self._twins[trace])

@@ -22,7 +22,10 @@ NO_XLA_SCOPE = "tfdist_without_xla"
 
 type Apply = Callable[[Any, Sequence[Any], Sequence[keras.Variable]], None]
 
-_CUDNN_LAYERS = keras.layers.LSTM, keras.layers.GRU
+_REFUSE_FOR_ONE_OPERATION = (
+    *(keras.layers.LSTM, keras.layers.GRU, keras.layers.RandomRotation, keras.layers.RandomZoom),
+    *(keras.layers.RandomShear, keras.layers.RandomTranslation),
+)
 _scope_numbers = itertools.count()
 
 
@@ -62,8 +65,7 @@ def on_one_device(
             stack.enter_context(shadowed(layer, keras_api.undecorated_methods(layer)))
             if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
                 stack.enter_context(shadowed(layer, {"call": per_micro_batch(layer.call)}))
-            # These refuse XLA only for cuDNN's operation, which the trace shows by itself.
-            if not (layer.supports_jit or layer is model or type(layer) in _CUDNN_LAYERS):
+            if layer is not model and _forbids_xla(layer):
                 stack.enter_context(
                     shadowed(layer, {"call": _in_scope(lambda: NO_XLA_SCOPE, layer.call)})
                 )
@@ -74,6 +76,12 @@ def on_one_device(
             stack.enter_context(shadowed(optimizer, {"apply": handed_on}))
         stack.enter_context(ReplicaScope(variables, 0, key))
         yield
+
+
+def _forbids_xla(layer: keras.Layer) -> bool:
+    """Some of Keras's layers refuse it for a single operation, which the trace shows by itself."""
+    looks_up = type(layer) is keras.layers.IntegerLookup and layer.output_mode == "int"
+    return not (layer.supports_jit or looks_up or type(layer) in _REFUSE_FOR_ONE_OPERATION)
 
 
 def _optimizers(model: keras.Model) -> list[Any]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfdist.common.references import shallow_copy
@@ -25,6 +26,7 @@ class ReplicaVariables:
         self._copies: dict[int, tuple[keras.Variable, tuple[tf.Variable, ...]]] = {}
         self._by_handle: dict[int, tuple[tf.Variable, ...]] = {}
         self._keras_by_handle: dict[int, keras.Variable] = {}
+        self._constants: dict[int, tuple[object, list[tf.Variable]]] = {}
         self._borrowed: list[keras.Variable] = []
         self._spare_generators: dict[tuple[int, int | None], keras.random.SeedGenerator] = {}
 
@@ -101,6 +103,18 @@ class ReplicaVariables:
             self._by_handle[id(variable.handle)] = (variable,) * len(self.replicas.devices)
         return variable
 
+    def constants[T](
+        self, source: T, make: Callable[[T], Sequence[np.ndarray]]
+    ) -> list[tf.Variable]:
+        """The first copies of the arrays `make(source)`, which each replica gets once."""
+        if id(source) not in self._constants:
+            devices = self.replicas.devices
+            with tf.init_scope(), tf_api.outside_strategy():
+                made = [tuple(_holding(a, device) for device in devices) for a in make(source)]
+            self._by_handle |= {id(copies[0].handle): copies for copies in made}
+            self._constants[id(source)] = source, [copies[0] for copies in made]
+        return self._constants[id(source)][1]
+
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
         """Variables that are made inside this belong to the strategy, also in mid-trace."""
@@ -159,6 +173,11 @@ class ReplicaVariables:
 
 def _short_name(device: str) -> str:
     return device.rpartition("device:")[2]
+
+
+def _holding(array: np.ndarray, device: str) -> tf.Variable:
+    with tf.device(device):
+        return tf.Variable(array, trainable=False)
 
 
 def _new_variable(like: keras.Variable, device: str, source: tf.Variable | None = None) -> Any:

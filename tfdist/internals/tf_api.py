@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import (
@@ -113,3 +114,8 @@ def watching_variables() -> Iterator[list[tf.Variable]]:
 def creation_number(variable: tf.Variable) -> int:
     """It is larger for a variable that was made later."""
     return int(variable._unique_id.rpartition("_")[2])
+
+
+def behind_barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """The same tensor, but XLA merges nothing that makes it with anything that uses it."""
+    return xla.optimization_barrier(tensor)[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import keras
@@ -12,6 +13,8 @@ from tfdist.engine.analysis import effects, rules
 from tfdist.engine.analysis.facts import ModelTraits
 from tfdist.engine.analysis.labels import LabelRange, label_ranges, traced_label_ranges
 from tfdist.engine.model_step import KEY, ModelStep
+from tfdist.engine.rewrites import REWRITES
+from tfdist.engine.rewrites.base import rewritable
 from tfdist.engine.tracing import in_update, on_one_device, scope_of
 from tfdist.engine.variables import ReplicaVariables, is_replicated
 from tfdist.feeds.blocks import Sample, from_transit
@@ -21,7 +24,7 @@ from tfdist.internals import graphs, keras_api, operations, optimizer_api, tf_ap
 def build(step: ModelStep, sample: Sample) -> ModelTraits:
     """Creates whatever variables are missing, under the model's strategy. It changes no others."""
     model, mode, ranges = step.model, step.mode, list[LabelRange]()
-    is_custom = keras_api.overrides(model, f"{mode}_step")
+    is_custom, traces = keras_api.overrides(model, f"{mode}_step"), itertools.count()
 
     def run(batch: Any) -> None:
         if is_custom or mode == "predict":
@@ -40,8 +43,9 @@ def build(step: ModelStep, sample: Sample) -> ModelTraits:
         ranges[:] = [] if has_own_loss else label_ranges(model, batch, y_pred)
 
     def never_run(key: tf.Tensor, *leaves: tf.Tensor) -> None:
-        with on_one_device(model, step.variables, key, lambda *_: None):
-            run(from_transit(sample.element_spec, leaves))
+        if not next(traces):  # TensorFlow traces again once variables have been made.
+            with on_one_device(model, step.variables, key, lambda *_: None):
+                run(from_transit(sample.element_spec, leaves))
 
     used: list[tf.Variable] = []
     is_ready = mode == "predict" and all(each.built for each in keras_api.all_layers(model))
@@ -86,6 +90,7 @@ def with_operations(traits: ModelTraits, trace: Any) -> ModelTraits:
     return dataclasses.replace(
         traits,
         operations=frozenset(types),
+        rewritable=rewritable(ordered, REWRITES),
         label_ranges=traits.label_ranges or traced_label_ranges(trace, arrays),
         depends_on_micro_batches=has_statistics or not types.isdisjoint(rules.RANDOM),
         has_update=bool(update),

@@ -3,13 +3,16 @@
 To add one, write a `Fusion` and list it here.
 """
 
-from tfdist.engine.analysis.facts import Devices
+import keras
+
 from tfdist.engine.fusions.attention import FusedAttention
 from tfdist.engine.fusions.base import Fusion
 from tfdist.engine.fusions.classes import ManyClasses
+from tfdist.engine.fusions.lookup import FusedLookup
 from tfdist.engine.fusions.recurrent import FusedRecurrence
 from tfdist.engine.fusions.warp import FusedWarp
 from tfdist.engine.fusions.weight_gradient import WeightGradient
+from tfdist.engine.variables import ReplicaVariables
 
 FUSIONS: tuple[Fusion, ...] = (
     FusedAttention(),
@@ -20,5 +23,5 @@ FUSIONS: tuple[Fusion, ...] = (
 )
 
 
-def fusions_for(devices: Devices) -> tuple[Fusion, ...]:
-    return () if devices.on_cpu else FUSIONS
+def fusions_for(model: keras.Model, variables: ReplicaVariables) -> tuple[Fusion, ...]:
+    return (*FUSIONS, FusedLookup(model, variables))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
-from tfdist.engine.fusions.base import Match, Replacement, row_wise_call
+from tfdist.engine.fusions.base import Match, Replacement, row_wise_call, shared
 from tfdist.engine.fusions.patterns import MEASURES, number
 from tfdist.engine.fusions.score_chain import Factor, NotAttentionError, Operand, ScoreChain
 from tfdist.engine.kernels.attention import WIDEST_HEAD, Attention
@@ -140,7 +140,7 @@ def _kernel_for(chain: ScoreChain) -> Attention:
         raise NotFusedError("its mask is unusual")
     rounds = dtype != "float32" or tf.config.experimental.tensor_float_32_execution_enabled()
     averages = chain.mask is not None and not chain.zeroes_masked
-    return Attention(dtype, width, value_width, bool(chain.draw), averages, rounds)
+    return shared(Attention(dtype, width, value_width, bool(chain.draw), averages, rounds))
 
 
 def _terms(mask: tf.Tensor) -> Iterator[tf.Tensor]:

@@ -82,6 +82,12 @@ def row_wise_call(
     return outputs
 
 
+@functools.lru_cache(256, typed=True)
+def shared[T](settings: T) -> T:
+    """The first object that equals this one. Equal layers then share their methods' traces."""
+    return settings
+
+
 @functools.lru_cache(256)
 def _traced(function: Callable[..., list[tf.Tensor]], specs: tuple[tf.TensorSpec, ...]) -> Any:
     return graphs.traced(function, specs, jit_compile=True)

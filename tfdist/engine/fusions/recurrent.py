@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from tfdist.engine.fusions.base import Match, Replacement, row_wise_call
+from tfdist.engine.fusions.base import Match, Replacement, row_wise_call, shared
 from tfdist.engine.kernels.building import NotFusedError
 from tfdist.engine.kernels.recurrent import MOST_UNITS, Recurrence
 
@@ -61,4 +61,4 @@ def _kernel_for(operation: tf.Operation) -> Recurrence:
         raise NotFusedError(f"it has more than {MOST_UNITS} units")
     if x.dtype.size > (4 if tf.config.experimental.tensor_float_32_execution_enabled() else 2):
         raise NotFusedError("its kernel multiplies only as precisely as TensorFloat-32")
-    return Recurrence(gates, x.shape[2], h.shape[2])
+    return shared(Recurrence(gates, x.shape[2], h.shape[2]))

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from tfdist.engine.fusions.base import Match, Replacement, row_wise_call
+from tfdist.engine.fusions.base import Match, Replacement, row_wise_call, shared
 from tfdist.engine.kernels.building import NotFusedError
 
 
@@ -19,13 +19,15 @@ class FusedWarp:
 
     def match(self, anchor: tf.Operation, live: Collection[tf.Operation]) -> Match:
         images, transforms, _, filler = anchor.inputs
-        shape = anchor.outputs[0].shape.with_rank(4)
+        (result,) = anchor.outputs
+        stated = (each.outputs[0] for each in result.consumers() if each.type == "EnsureShape")
+        shape = next(stated, result).shape.with_rank(4)
         if not (shape[1:].is_fully_defined() and images.shape[1:].is_fully_defined()):
             raise NotFusedError("its images vary in size")
         if images.dtype not in (tf.float32, tf.float16, tf.bfloat16):
             raise NotFusedError(f"its images are {images.dtype.name}")
         is_smooth = anchor.get_attr("interpolation") == b"BILINEAR"
-        warp = _Warp(shape[1], shape[2], is_smooth, anchor.get_attr("fill_mode").decode())
+        warp = shared(_Warp(shape[1], shape[2], is_smooth, anchor.get_attr("fill_mode").decode()))
 
         def warped(*given: tf.Tensor) -> list[tf.Tensor]:
             return row_wise_call(warp.apply, given, like=[0])

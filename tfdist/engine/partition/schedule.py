@@ -15,7 +15,6 @@ from tfdist.engine.tracing import in_update
 
 _EXCHANGES = Place.SUM, Place.GATHER
 _MOST_ROUNDS_TO_RECOMPUTE = 8
-_LARGE_STAGE = 500  # Nodes. To compile so many once saves more than one further launch costs.
 
 
 class NotDivisibleError(Exception):
@@ -168,7 +167,7 @@ class Schedule:
             )
 
         round_.lead = self._stage(own, list(self._wanted[time]), leads)
-        if len(round_.follower.nodes) >= _LARGE_STAGE:
+        if round_.follower.nodes:  # XLA may round otherwise in a program that does more.
             rest = self._stage([n for n in own if n not in shared], round_.lead.outputs, leads)
             written = {each for node in round_.follower.nodes for each in node.writes}
             if written.isdisjoint(

@@ -3,37 +3,52 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tfdist.engine.analysis.facts import Devices
+from tfdist.engine.analysis.facts import Devices, StepOptions
 from tfdist.internals import graphs
 
 type Substitute = Callable[..., tf.Tensor]  # Takes an operation's inputs.
 
 
 class Rewrite(Protocol):
-    """A faster equal of one type of operation."""
+    """A faster equal of single operations."""
 
-    operation: str  # The type that it replaces.
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """The types that it replaces."""
+
     reason: str  # A sentence for the plan.
 
-    def applies(self, devices: Devices, xla: bool) -> bool:
+    def applies(self, devices: Devices, options: StepOptions, xla: bool) -> bool:
         """Whether it gains anything here. `xla` says whether XLA compiles the rest of the model."""
 
     def substitute(self, operation: tf.Operation) -> Substitute | None:
         """Returns the function that takes this operation's place, or None to leave it."""
 
 
+def rewritable(operations: Iterable[tf.Operation], rewrites: Sequence[Rewrite]) -> frozenset[str]:
+    return frozenset(operation.type for operation, _ in _substitutes(operations, rewrites))
+
+
+def _substitutes(
+    operations: Iterable[tf.Operation], rewrites: Sequence[Rewrite]
+) -> Iterator[tuple[tf.Operation, Substitute]]:
+    by_type = {kind: each for each in rewrites for kind in each.operations}
+    for operation in operations:
+        if (found := by_type.get(operation.type)) and (substitute := found.substitute(operation)):
+            yield operation, substitute
+
+
 def rewritten(function: Any, rewrites: Sequence[Rewrite]) -> graphs.FlatFunction:
     """A twin of a concrete function, in which XLA compiles each substitute for each shape."""
-    calls, by_type = {}, {each.operation: each for each in rewrites}
-    for operation in function.graph.get_operations():
-        if (found := by_type.get(operation.type)) and (substitute := found.substitute(operation)):
-            specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in operation.inputs)
-            calls[operation.name] = _traced(substitute, specs)
+    calls = {}
+    for operation, substitute in _substitutes(function.graph.get_operations(), rewrites):
+        specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in operation.inputs)
+        calls[operation.name] = _traced(substitute, specs)
     if not calls:
         return graphs.flat(function)
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfdist.engine.analysis.facts import Devices
+from tfdist.engine.analysis.facts import Devices, StepOptions
 from tfdist.engine.rewrites.base import Substitute
 
 _LARGEST_WINDOW = 16
@@ -19,10 +19,10 @@ _LARGEST_WINDOW = 16
 class PoolGradient:
     """Replaces `MaxPoolGrad`, whose CPU kernel goes element by element, and which XLA scatters."""
 
-    operation = "MaxPoolGrad"
+    operations = ("MaxPoolGrad",)
     reason = "The gradients of max-pools become comparisons, which are faster."
 
-    def applies(self, devices: Devices, xla: bool) -> bool:
+    def applies(self, devices: Devices, options: StepOptions, xla: bool) -> bool:
         return xla or devices.on_cpu
 
     def substitute(self, operation: tf.Operation) -> Substitute | None:

@@ -7,7 +7,7 @@ import math
 
 import tensorflow as tf
 
-from tfdist.engine.analysis.facts import Devices
+from tfdist.engine.analysis.facts import Devices, StepOptions
 from tfdist.engine.rewrites.base import Substitute
 
 # In a product. Tensor cores soon win, unless one side is too short to fill their tiles.
@@ -17,10 +17,10 @@ _MOST_MULTIPLICATIONS, _MOST_IF_THIN, _THIN = 1 << 19, 1 << 21, 16
 class SmallProduct:
     """Replaces a small `MatMul`, which XLA would tune for a GPU for seconds, and to no gain."""
 
-    operation = "MatMul"
+    operations = ("MatMul",)
     reason = "Small matrix products become sums of products, which XLA need not tune."
 
-    def applies(self, devices: Devices, xla: bool) -> bool:
+    def applies(self, devices: Devices, options: StepOptions, xla: bool) -> bool:
         return xla and not devices.on_cpu
 
     def substitute(self, operation: tf.Operation) -> Substitute | None:

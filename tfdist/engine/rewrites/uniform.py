@@ -7,7 +7,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from tfdist.engine.analysis.facts import Devices
+from tfdist.engine.analysis.facts import Devices, StepOptions
 from tfdist.engine.rewrites.base import Substitute
 
 _BITS = {tf.float32: 24, tf.float16: 11, tf.bfloat16: 8}  # That each holds exactly, below 1.
@@ -17,11 +17,11 @@ _MULTIPLIERS = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's.
 class HashedUniform:
     """Replaces the draw behind dropout, whose numbers XLA would write to memory and read again."""
 
-    operation = "StatelessRandomUniformV2"
+    operations = ("StatelessRandomUniformV2",)
     reason = "Uniform random numbers come from a hash, so that dropout stores none."
 
-    def applies(self, devices: Devices, xla: bool) -> bool:
-        return xla and not devices.on_cpu
+    def applies(self, devices: Devices, options: StepOptions, xla: bool) -> bool:
+        return xla and not devices.on_cpu and not options.follows_format_1
 
     def substitute(self, operation: tf.Operation) -> Substitute | None:
         dtype = operation.outputs[0].dtype
