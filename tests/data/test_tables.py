@@ -204,6 +204,21 @@ def test_bad_frames(frame, message):
         from_arrays(frame, 2)
 
 
+def test_a_frame_s_columns_go_to_the_inputs_of_their_names():
+    inputs = [keras.Input((1,), name="height"), keras.Input((1,), dtype="int64", name="user")]
+    model, frame = keras.Model(inputs, inputs), pd.DataFrame(PEOPLE)
+    found = tfdist.predict(model, frame, verbose=0)
+    assert [each.ravel().tolist() for each in found] == [PEOPLE["height"], IDS]
+    with pytest.raises(ValueError, match="no column 'user', which is an input"):
+        tfdist.predict(model, frame[["height"]])
+
+
+def test_audit_tells_long_ids_apart():
+    ids = np.array([[2**53], [2**53 + 1]])
+    assert tfdist.data.audit(iter([ids]), expected=ids).ok
+    assert not tfdist.data.audit(iter([ids[[0, 0]]]), expected=ids).ok
+
+
 def test_a_model_with_its_own_look_ups_trains_as_in_keras(tmp_path):
     def build():
         dtypes = {"user": "int64", "city": "string", "member": "bool", "height": "float32"}

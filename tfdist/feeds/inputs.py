@@ -120,7 +120,7 @@ def open_feed(
 def for_inputs_of(model: keras.Model, x: Any) -> Any:
     """Gives each input of a model its own column, if `x` is a DataFrame that has them all."""
     inputs = getattr(model, "input", None) if frames.is_frame(x) else None
-    if isinstance(inputs, Mapping):
+    if isinstance(inputs, Mapping) and (len(inputs) > 1 or inputs.keys() <= set(x.columns)):
         names = list(inputs)
     elif isinstance(inputs, list | tuple) and len(inputs) > 1:
         names = [each.name for each in inputs]

@@ -87,8 +87,8 @@ class _Output:
     def __init__(self, like: np.ndarray, room: int) -> None:
         self._earlier: list[np.ndarray] = []  # Of other shapes.
         self._array, self._used = np.empty((0, *like.shape[1:]), like.dtype), 0
-        if room * like[:1].nbytes:
-            with contextlib.suppress(MemoryError):  # A generous `steps` may never be reached.
+        if not like.dtype.hasobject:  # NumPy would fill an array of objects at once.
+            with contextlib.suppress(MemoryError, ValueError):  # `steps` may be far too generous.
                 self._array = np.empty((room, *like.shape[1:]), like.dtype)
 
     def __len__(self) -> int:

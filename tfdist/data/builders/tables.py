@@ -210,7 +210,9 @@ def _rows(
         x = {name: feature_cells.column(table, name, types[name], blank) for name in types}
         found = [f"{k} ({'text' if v.dtype == object else v.dtype})" for k, v in x.items()]
         log.info("x is a dict of %s.", some_of(found))
-    elif isinstance(features, str) and not feature_cells.is_numeric(table, features):
+    elif isinstance(features, str) and not (
+        feature_cells.is_numeric(table, features) or table.is_empty(features)
+    ):
         x = feature_cells.column(table, features, None, blank)
     else:
         x = feature_cells.matrix(table, _listed(features), blank)
