@@ -14,6 +14,7 @@ from tests.data.support import batches
 from tests.support import assert_close, build_on, compiled, integers
 from tfdist.data import from_arrays, from_parquet
 from tfdist.data.ladder import rung
+from tfdist.diagnostics.advising.sample import take_sample
 from tfdist.testing import run_on_cluster
 
 LENGTHS = [3, 0, 8, 9, 2, 1, 40, 5, 4, 17, 6]
@@ -79,6 +80,11 @@ def test_a_value_for_each_array_and_a_longest_length():
 def test_padding_weighs_nothing(value):
     _, y, weights = batches(from_arrays((ROWS, ROWS, ROWS), 4, shuffle=False).padded(value))[0]
     assert y.tolist() == by_hand(ROWS[:4], 16, -1) and weights.tolist() == EXPECTED[0]
+
+
+def test_advise_samples_the_padded_batches():
+    sample = take_sample(arrays(ROWS).padded(), None, seconds=1)
+    assert [x.tolist() for x, _ in sample.batches] == EXPECTED
 
 
 def many(groups=None, rows=240, **options):
