@@ -23,7 +23,7 @@ from tfdist.common.extras import require
 
 _LISTED = 25
 _KINDS = {
-    "tfdist's kernels": "^(forward|backward)$",
+    "tfdist's kernels": "^(forward|backward|to_queries|to_keys)$",
     "cuDNN and cuBLAS": "xmma|cudnn|cutlass|wgrad|convolve|gemv|nvjet",
     "XLA's products": "gemm_fusion",
     "XLA's reductions": "reduce",

@@ -46,7 +46,7 @@ class FusedAttention:
             *(Replacement([e.given, *kept, *prepared], e.results, backward) for e in backwards),
             *arguments.measures(),
         ]
-        return Match(replacements, kernel.programs()[: 2 if backwards else 1])
+        return Match(replacements, kernel.programs()[: 3 if backwards else 1])
 
 
 class _Arguments:
