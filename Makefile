@@ -37,7 +37,7 @@ test-all: $(VENV)/.installed-dev
 test-oldest: | $(OWN_UV)
 	$(call environment,$(VENV)-oldest,$(OLDEST_PYTHON))
 	$(INSTALL) --python $(VENV)-oldest --resolution lowest-direct --upgrade --editable ".[hub,suite]"
-	$(VENV)-oldest/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
+	$(VENV)-oldest/bin/python -m pytest -n 2 -m "not slow" $(QUICK) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -25,8 +25,10 @@ from tfdist.engine import preparing
 from tfdist.engine.analysis.facts import Fusible
 from tfdist.engine.cache import ModelCache
 from tfdist.engine.fusions import FUSIONS, base, fusions_for
+from tfdist.engine.fusions.twin import twin_of
 from tfdist.engine.kernels import building
 from tfdist.engine.kernels.recurrent import Recurrence
+from tfdist.engine.tracing import UPDATE_SCOPE
 from tfdist.internals import graphs
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -239,7 +241,8 @@ def transformer(dropout=0.0):
     x = x + layers.MultiHeadAttention(2, 4, dropout=dropout)(x, x, use_causal_mask=True)
     model = keras.Model(tokens, layers.Dense(9)(x))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.SGD(0.5), loss)
+    rate = keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)
+    model.compile(keras.optimizers.Adam(rate, epsilon=0.1, use_ema=True), loss)
     return model
 
 
@@ -444,3 +447,17 @@ def test_a_table_that_can_change_stays_on_the_host():
     twin, (found,) = base.fused(plain, fusions_for(model, ModelCache.of(model).variables))
     assert twin is plain
     assert "may change" in found.obstacle
+
+
+def test_a_twin_reads_a_variable_anew_after_each_write():
+    counter = tf.Variable(1.0)
+
+    def step():
+        with tf.name_scope(UPDATE_SCOPE):
+            before = [counter * 2, counter * 2]
+            counter.assign_add(1.0)
+            return [*before, counter * 2]
+
+    twin = twin_of(graphs.traced(step, []), {})
+    assert list(map(float, twin())) == [2, 2, 4]
+    assert [each.type for each in twin.graph.get_operations()].count("Mul") == 2

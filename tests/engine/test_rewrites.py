@@ -99,11 +99,11 @@ def gradient_of_a_bias(x):
     return tf.raw_ops.BiasAddGrad(out_backprop=x), tf.reduce_sum(x, [0, 1], keepdims=True)
 
 
-def first_position(x):
+def gradient_of_positions(x):
     with tf.GradientTape() as tape:
-        tape.watch(x)
-        picked = tf.square(x[:, -1, :])
-    return picked, tape.gradient(picked, x)
+        tape.watch(positions := tf.ones([5, 128]))
+        placed = tf.broadcast_to(positions, tf.shape(x))
+    return tape.gradient(placed, positions, x)
 
 
 def dense_gradient(x):
@@ -112,18 +112,19 @@ def dense_gradient(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "replaced_types", "rows"),
+    ("function", "rewrite", "rows"),
     [
-        (gradient_of_a_bias, {"BiasAddGrad", "Sum"}, 256),
-        (gradient_of_a_bias, {"BiasAddGrad", "Sum"}, 3),
-        (first_position, {"StridedSlice", "StridedSliceGrad"}, 3),
-        (dense_gradient, {"UnsortedSegmentSum"}, 50),
+        (gradient_of_a_bias, "ColumnSum", 256),
+        (gradient_of_a_bias, "ColumnSum", 3),
+        (gradient_of_positions, "RowSum", 3),
+        (dense_gradient, "SparseRows", 50),
     ],
 )
-def test_a_substitute_gives_the_same_numbers(function, replaced_types, rows):
+def test_a_substitute_gives_the_same_numbers(function, rewrite, rows):
     x = tf.round(normal(rows, 5, 128) * 8) / 8  # Their sums are exact in any order.
     plain = graphs.traced(function, [tf.TensorSpec([None, 5, 128])])
-    assert base.rewritable(plain.graph.get_operations(), REWRITES) >= replaced_types
+    found = base.rewritable(plain.graph.get_operations(), REWRITES)
+    assert [type(each).__name__ for each in found] == [rewrite]
     twin = base.rewritten(plain, REWRITES)
     actual = tf.function(lambda x: twin([x]), jit_compile=True, autograph=False)(x)
     assert_close(actual, function(x), atol=0)

@@ -176,7 +176,7 @@ def _rewrites(
         rewrite
         for rewrite in REWRITES
         if not is_open and not devices.on_tpu and rewrite.applies(devices, options, xla)
-        if not traits.rewritable.isdisjoint(rewrite.operations)
+        if rewrite in traits.rewrites
     )
     return Choice(chosen, " ".join(each.reason for each in chosen) or "No rewrite applies.")
 

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from tfdist.common.references import shallow_copy
 from tfdist.common.seeds import mix
-from tfdist.engine.tf_random import drawing_from
 from tfdist.internals import keras_api, tf_api
+from tfdist.internals.stateless_draws import drawing_from
 from tfdist.strategies.replicas import Replicas
 
 

@@ -46,7 +46,7 @@ class ModelTraits:
     had_no_xla_in_format_1: bool = False  # A run from such a checkpoint must draw as it did.
     eager_variables: Sequence[tf.Variable] = ()  # Those that a model which runs eagerly has used.
     operations: frozenset[str] = frozenset()  # The types of those outside the update.
-    rewritable: frozenset[str] = frozenset()  # The types of those that a rewrite would replace.
+    rewrites: frozenset[object] = frozenset()  # Those that would replace any operation.
     outputs_vary: bool = False  # Whether a batch's values decide the shape of its predictions.
     depends_on_micro_batches: bool = False  # Whether it has BatchNorm or draws random numbers.
     has_update: bool = False

@@ -90,7 +90,7 @@ def with_operations(traits: ModelTraits, trace: Any) -> ModelTraits:
     return dataclasses.replace(
         traits,
         operations=frozenset(types),
-        rewritable=rewritable(ordered, REWRITES),
+        rewrites=rewritable(ordered, REWRITES),
         label_ranges=traits.label_ranges or traced_label_ranges(trace, arrays),
         depends_on_micro_batches=has_statistics or not types.isdisjoint(rules.RANDOM),
         has_update=bool(update),

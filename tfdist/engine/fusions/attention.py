@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
-from tfdist.engine.fusions.base import Match, Replacement, row_wise_call, shared
+from tfdist.engine.fusions.base import Match, row_wise_call, shared
 from tfdist.engine.fusions.patterns import MEASURES, number
 from tfdist.engine.fusions.score_chain import Factor, NotAttentionError, Operand, ScoreChain
+from tfdist.engine.fusions.twin import Replacement
 from tfdist.engine.kernels.attention import WIDEST_HEAD, Attention
 from tfdist.engine.kernels.building import NotFusedError
 

@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
 from tfdist.engine.analysis.facts import Fusible
 from tfdist.engine.compiler import replaying
+from tfdist.engine.fusions.twin import Replacement, live_operations, twin_of
 from tfdist.engine.kernels import building
 from tfdist.engine.kernels.building import NotFusedError, Program
 from tfdist.engine.tracing import NO_XLA_SCOPE
 from tfdist.internals import graphs, operations
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Replacement:
-    """Another way to compute some tensors of a trace.
-
-    An input or output that is no tensor stands for a value that only replacements pass on.
-    """
-
-    inputs: Sequence[object]
-    outputs: Sequence[object]
-    compute: Callable[..., Sequence[tf.Tensor]]
 
 
 class Match(NamedTuple):
@@ -51,7 +39,10 @@ class Fusion(Protocol):
 
 def fused(trace: Any, fusions: Sequence[Fusion]) -> tuple[Any, tuple[Fusible, ...]]:
     """A twin of a concrete function with all fusions that fit, and what was found."""
-    live, by_anchor = _live(trace, {}) if fusions else {}, {each.anchor: each for each in fusions}
+    live, by_anchor = (
+        live_operations(trace, {}) if fusions else {},
+        {each.anchor: each for each in fusions},
+    )
     found: list[Fusible] = []
     matches: list[tuple[str, Match]] = []
     for operation in live:
@@ -67,7 +58,7 @@ def fused(trace: Any, fusions: Sequence[Fusion]) -> tuple[Any, tuple[Fusible, ..
         found.append(Fusible(work, obstacle := building.obstacle(match.programs)))
         if not obstacle:
             replaced |= {id(t): each for each in match.replacements for t in each.outputs}
-    return _twin(trace, replaced) if replaced else trace, tuple(dict.fromkeys(found))
+    return twin_of(trace, replaced) if replaced else trace, tuple(dict.fromkeys(found))
 
 
 def row_wise_call(
@@ -91,52 +82,3 @@ def shared[T](settings: T) -> T:
 @functools.lru_cache(256)
 def _traced(function: Callable[..., list[tf.Tensor]], specs: tuple[tf.TensorSpec, ...]) -> Any:
     return graphs.traced(function, specs, jit_compile=True)
-
-
-def _live(trace: Any, replaced: dict[int, Replacement]) -> dict[tf.Operation, None]:
-    """The operations that the outputs and the effects need, in order."""
-    ordered = replaying.working_operations(trace)
-    effects = [each for each in ordered if operations.has_effect(each)]
-    needed: set[object] = set(effects)
-    waiting: list[Any] = [*trace.outputs, *(t for each in effects for t in each.inputs)]
-    while waiting:
-        tensor = waiting.pop()
-        if (source := replaced.get(id(tensor)) or tensor.op) not in needed:
-            needed.add(source)
-            waiting += source.inputs
-    return dict.fromkeys(
-        each
-        for each in ordered
-        if each in needed or any(replaced.get(id(t)) in needed for t in each.outputs)
-    )
-
-
-def _twin(trace: Any, replaced: dict[int, Replacement]) -> Any:
-    arguments = replaying.arguments_of(trace)
-
-    def twin(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        values = replaying.captured_by(trace) | dict(zip(map(id, arguments), tensors, strict=True))
-
-        def provide(wanted: Iterable[Any]) -> None:
-            """A replacement may need what the trace computes only later."""
-            for each in wanted:
-                if id(each) not in values:
-                    run(replaced.get(id(each)) or each.op)
-
-        def run(source: Any) -> None:
-            provide(source.inputs)
-            if not isinstance(source, Replacement):
-                return replaying.replay([source], values)
-            results = source.compute(*(tf.convert_to_tensor(values[id(t)]) for t in source.inputs))
-            for original, result in zip(source.outputs, results, strict=True):
-                if isinstance(original, tf.Tensor):
-                    result.set_shape(original.shape)
-                values[id(original)] = result
-
-        for operation in _live(trace, replaced):
-            if not operation.outputs:
-                run(operation)
-            provide(operation.outputs[:1])
-        return [values[id(each)] for each in trace.outputs]
-
-    return graphs.traced(twin, replaying.specs_of(arguments), inlined=False)

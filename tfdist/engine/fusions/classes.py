@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfdist.engine.fusions.base import Match, Replacement, row_wise_call
+from tfdist.engine.fusions.base import Match, row_wise_call
 from tfdist.engine.fusions.patterns import other_input, readers
+from tfdist.engine.fusions.twin import Replacement
 
 _FEWEST_CLASSES, _TILE = 4096, 128
 _KEEP_CLASSES = "AddV2", "BiasAdd", "Cast", "Identity", "Reshape"

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.engine.analysis.effects import source_of
-from tfdist.engine.fusions.base import Match, Replacement, row_wise_call
+from tfdist.engine.fusions.base import Match, row_wise_call
+from tfdist.engine.fusions.twin import Replacement
 from tfdist.engine.kernels.building import NotFusedError
 from tfdist.engine.variables import ReplicaVariables
 from tfdist.internals import keras_api

@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from tfdist.engine.fusions.base import Match, Replacement, row_wise_call, shared
+from tfdist.engine.fusions.base import Match, row_wise_call, shared
+from tfdist.engine.fusions.twin import Replacement
 from tfdist.engine.kernels.building import NotFusedError
 from tfdist.engine.kernels.recurrent import MOST_UNITS, Recurrence
 

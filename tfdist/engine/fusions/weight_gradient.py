@@ -6,8 +6,9 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from tfdist.engine.fusions.base import Match, Replacement
+from tfdist.engine.fusions.base import Match
 from tfdist.engine.fusions.patterns import is_gradient, product_of
+from tfdist.engine.fusions.twin import Replacement
 
 
 class WeightGradient:

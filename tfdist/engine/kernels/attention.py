@@ -46,10 +46,11 @@ class Attention:
             "to_keys": (*shared, "float32", "float32", *own * 3),
         }
         fixed = ("OWN", _OWN), *constants.items(), ("PRECISION", precision)
-        return tuple(
-            Program(f"attention.{name}", dtypes, fixed, 4, 2, _BLOCKS)
-            for name, dtypes in arrays.items()
-        )
+        # Where 168 registers do, three blocks share a multiprocessor and hide each other's loads.
+        is_small = max(self.width, self.value_width) * tf.as_dtype(self.dtype).size <= 128
+        programs = [Program(f"attention.{n}", a, fixed, 4, 2, _BLOCKS) for n, a in arrays.items()]
+        lean = [dataclasses.replace(each, stages=1, registers=168) for each in programs[:2]]
+        return (*lean, programs[2]) if is_small else tuple(programs)
 
     def forward(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         """Returns the output, and the logarithm of each softmax's total for `backward`."""

@@ -2,8 +2,8 @@
 
 from tfdist.engine.rewrites.base import Rewrite
 from tfdist.engine.rewrites.column_sum import ColumnSum
-from tfdist.engine.rewrites.one_position import OnePosition
 from tfdist.engine.rewrites.pool_gradient import PoolGradient
+from tfdist.engine.rewrites.row_sum import RowSum
 from tfdist.engine.rewrites.small_product import SmallProduct
 from tfdist.engine.rewrites.sparse_rows import SparseRows
 from tfdist.engine.rewrites.uniform import HashedUniform
@@ -13,6 +13,6 @@ REWRITES: tuple[Rewrite, ...] = (
     SmallProduct(),
     HashedUniform(),
     SparseRows(),
-    OnePosition(),
+    RowSum(),
     ColumnSum(),
 )

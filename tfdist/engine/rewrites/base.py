@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -30,23 +31,25 @@ class Rewrite(Protocol):
         """Returns the function that takes this operation's place, or None to leave it."""
 
 
-def rewritable(operations: Iterable[tf.Operation], rewrites: Sequence[Rewrite]) -> frozenset[str]:
-    return frozenset(operation.type for operation, _ in _substitutes(operations, rewrites))
+def rewritable(
+    operations: Iterable[tf.Operation], rewrites: Sequence[Rewrite]
+) -> frozenset[Rewrite]:
+    """The rewrites that would replace any of these operations."""
+    return frozenset(rewrite for rewrite, _, _ in _substitutes(operations, rewrites))
 
 
 def _substitutes(
     operations: Iterable[tf.Operation], rewrites: Sequence[Rewrite]
-) -> Iterator[tuple[tf.Operation, Substitute]]:
-    by_type = {kind: each for each in rewrites for kind in each.operations}
-    for operation in operations:
-        if (found := by_type.get(operation.type)) and (substitute := found.substitute(operation)):
-            yield operation, substitute
+) -> Iterator[tuple[Rewrite, tf.Operation, Substitute]]:
+    for rewrite, operation in itertools.product(rewrites, operations):
+        if operation.type in rewrite.operations and (substitute := rewrite.substitute(operation)):
+            yield rewrite, operation, substitute
 
 
 def rewritten(function: Any, rewrites: Sequence[Rewrite]) -> graphs.FlatFunction:
     """A twin of a concrete function, in which XLA compiles each substitute for each shape."""
     calls = {}
-    for operation, substitute in _substitutes(function.graph.get_operations(), rewrites):
+    for _, operation, substitute in _substitutes(function.graph.get_operations(), rewrites):
         specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in operation.inputs)
         calls[operation.name] = _traced(substitute, specs)
     if not calls:
