@@ -422,7 +422,7 @@ def test_a_language_model_fits_like_keras(replicas):
     assert not plan.gathering.value
 
 
-@pytest.mark.parametrize("replicas", [slowly(1), 2])
+@pytest.mark.parametrize("replicas", [slowly(1), slowly(2)])
 def test_integers_are_looked_up_as_in_keras(replicas):
     known = [2**62, -7, 3, 11, 2**40 + 1, 5, -(2**62)]
 

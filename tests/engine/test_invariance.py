@@ -99,11 +99,13 @@ def test_replicas_draw_apart_with_tf_random_too(xla):
 
 
 def test_layers_with_one_seed_draw_alike_and_others_apart():
+    class AlwaysDropping(layers.Dropout):
+        def call(self, inputs):
+            return super().call(inputs, training=True)
+
     def build():
         x = keras.Input((64,))
-        return keras.Model(
-            x, [layers.Dropout(0.5, seed=s)(x, training=True) for s in (7, 7, None, None)]
-        )
+        return keras.Model(x, [AlwaysDropping(0.5, seed=s)(x) for s in (7, 7, None, None)])
 
     a, b, c, d = tfdist.predict(build_on(2, build), np.ones((4, 64)), batch_size=4, verbose=0)
     assert (a == b).all() and (a != c).any() and (c != d).any()

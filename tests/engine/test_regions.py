@@ -26,8 +26,12 @@ def compiled_types(monkeypatch):
     return found
 
 
+class HostLookup(layers.IntegerLookup):
+    """Its refusal of XLA holds, so not even a GPU fuses it."""
+
+
 def looking_up():
-    table = layers.IntegerLookup(vocabulary=[3, 5, 7])
+    table = HostLookup(vocabulary=[3, 5, 7])
     stack = table, layers.Embedding(4, 3), layers.Flatten(), layers.Dense(2)
     return compiled(*stack, shape=(6,), dtype="int32", optimizer="adam")
 
