@@ -223,6 +223,11 @@ def penalised(x):
         (lambda x: plain_attention(x, lambda s: tf.where(s > 0, s, -1.0)), 40, "mask is unusual"),
         (lambda x: plain_attention(x, lambda s: tf.where(s > 0, s, -1e9)), 40, "in other ways"),
         (lambda x: plain_attention(x, finish=lambda *both: both), 40, "in other ways"),
+        (
+            lambda x: plain_attention(x, lambda s: tf.cast(tf.cast(s, "int8"), s.dtype)),
+            40,
+            "rounds",
+        ),
         (penalised, 40, "in other ways"),
         (lambda x: plain_attention(tf.cast(x, "float64")), 40, "float64"),
         (plain_attention, 8, "fewer than 32"),

@@ -78,7 +78,8 @@ def test_only_small_products_are_written_out(rows, width, has_product):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_hashed_numbers_are_uniform_and_independent(dtype):
     def draw(seed):
-        return tf.cast(tf.random.stateless_uniform([200, 300], seed, dtype=dtype), "float32")
+        with tf.name_scope("dropout"):
+            return tf.cast(tf.random.stateless_uniform([200, 300], seed, dtype=dtype), "float32")
 
     plain = tf.function(draw, autograph=False).get_concrete_function(tf.TensorSpec([2], "int64"))
     twin = base.rewritten(plain, [HashedUniform()])
@@ -93,6 +94,19 @@ def test_hashed_numbers_are_uniform_and_independent(dtype):
     for axis in range(3):
         pairs = np.delete(scores, 0, axis) * np.delete(scores, -1, axis)
         assert abs(pairs.mean()) < 4 / np.sqrt(pairs.size)
+
+
+def test_only_dropout_draws_from_the_hash():
+    dropout = layers.Dropout(0.5, name="thin")
+
+    def draw(x):
+        fixed = tf.random.stateless_uniform([3], [1, 2])
+        return dropout(x, training=True), fixed
+
+    drawn = graphs.traced(draw, [tf.TensorSpec([None, 3])]).graph.get_operations()
+    rewrite = HashedUniform()
+    hashed = [bool(rewrite.substitute(e)) for e in drawn if e.type in rewrite.operations]
+    assert hashed == [False, True]
 
 
 def gradient_of_a_bias(x):

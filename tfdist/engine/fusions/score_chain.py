@@ -73,6 +73,9 @@ class ScoreChain:
         self.zeroes_masked = False
         self._first = self._follow_back(softmax.inputs[0], self.layout)
         self._second = self._follow_on(softmax.outputs[0], self.layout)
+        self._require(
+            all(e.tensor.dtype.is_floating for e in self.layouts), "it rounds to integers"
+        )
         if self._obstacles:
             raise NotFusedError(self._obstacles[0])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tfdist.engine.analysis.facts import Devices, StepOptions
 from tfdist.engine.rewrites.base import Substitute
 
 _BITS = {tf.float32: 24, tf.float16: 11, tf.bfloat16: 8}  # That each holds exactly, below 1.
+_IN_DROPOUT = re.compile(r"(^|/)(stateless_)?dropout(_\d+)?/(stateless_)?random_uniform")
 _MULTIPLIERS = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's.
 
 
@@ -18,14 +20,15 @@ class HashedUniform:
     """Replaces the draw behind dropout, whose numbers XLA would write to memory and read again."""
 
     operations = ("StatelessRandomUniformV2",)
-    reason = "Uniform random numbers come from a hash, so that dropout stores none."
+    reason = "Dropout's random numbers come from a hash, so that none are stored."
 
     def applies(self, devices: Devices, options: StepOptions, xla: bool) -> bool:
         return xla and not devices.on_cpu and not options.follows_format_1
 
     def substitute(self, operation: tf.Operation) -> Substitute | None:
         dtype = operation.outputs[0].dtype
-        return _uniform(dtype) if dtype in _BITS else None
+        # Any other draw may have a constant seed, and stand for numbers that the model relies on.
+        return _uniform(dtype) if dtype in _BITS and _IN_DROPOUT.search(operation.name) else None
 
 
 @functools.cache
