@@ -3,6 +3,8 @@
 import os
 import random
 import threading
+import time
+import types
 
 import keras
 import numpy as np
@@ -17,7 +19,7 @@ from tfdist.diagnostics.advising.noise import measure_noise_scale
 from tfdist.diagnostics.advising.projection import project
 from tfdist.diagnostics.advising.sample import take_sample
 from tfdist.diagnostics.advising.setups import Setup
-from tfdist.diagnostics.advising.trial import Trial
+from tfdist.diagnostics.advising.trial import Trial, doubt_of
 
 GPU = Setup("gpu")
 
@@ -38,6 +40,28 @@ def test_the_limit(setup, quarter, together, reading, limit):
     on_four = together and Trial(Setup("gpu", 4), 32, together)
     trials = Trial(setup, 32, 0.01), Trial(GPU, 8, quarter), on_four
     assert limits.limit_of(*trials, reading)[0] == limit
+
+
+@pytest.mark.parametrize(
+    ("spread", "others", "doubt"), [(1.1, 0, 1.1), (1.1, 1, 4), (1, -0.1, 1), (1, 2, 100)]
+)
+def test_doubt_by_hand(spread, others, doubt):
+    assert doubt_of(spread, others, total=2) == pytest.approx(doubt)
+
+
+@pytest.mark.parametrize(
+    ("doubts", "limit", "repeats"),
+    [([1.1], "arithmetic", 0), ([4, 5, 1], "overhead", 2), ([4, 4, 4, 4], "unclear", 3)],
+)
+def test_a_noisy_trial_is_repeated_and_gives_no_verdict(doubts, limit, repeats):
+    """Beside other work, a step of 3 ms takes 10, which looks like arithmetic."""
+    trials = [Trial(GPU, 32, 0.003 if each == 1 else 0.01, doubt=each) for each in doubts]
+    later = iter(trials[1:])
+    bench = types.SimpleNamespace(run=lambda *_: next(later))
+    sample = types.SimpleNamespace(seconds=0, batch_size=32)
+    searching = search._Search(bench, sample, time.monotonic() + 1e6, None, verbose=False)
+    assert searching._limit([trials[0], Trial(GPU, 8, 0.003), None])[0] == limit
+    assert searching._trials == trials[1 : 1 + repeats]
 
 
 def test_the_largest_micro_batch_by_hand():
@@ -99,7 +123,9 @@ def test_the_search_halves_what_does_not_fit_and_counts_compiling(monkeypatch, e
 
 @pytest.mark.slow
 @pytest.mark.processes
-def test_a_crash_in_one_trial_costs_only_that_trial(capsys):
+def test_a_crash_in_one_trial_costs_only_that_trial(capsys, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_REPEATS", 0)  # Other tests keep the machine busy.
+
     def build():
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             os.abort()
@@ -125,6 +151,7 @@ def test_the_budget_and_the_builders_own_error():
 def test_in_this_process_it_leaves_the_users_model_and_generators_alone(monkeypatch, caplog):
     monkeypatch.setattr(search, "best_devices", lambda: ["/device:CPU:0"])
     monkeypatch.setattr(isolation, "_holds_gpu_memory", lambda: False)
+    monkeypatch.setattr(search, "_MOST_REPEATS", 0)  # Other tests keep the machine busy.
     own, lock = mlp(), threading.Lock()
     before = random.getstate(), keras.config.dtype_policy()
     advice = tfdist.advise(lambda: lock and mlp(), regression_data(), batch_size=3)

@@ -11,7 +11,7 @@ from tfdist.diagnostics.advising.projection import Projection
 from tfdist.diagnostics.advising.setups import Setup
 from tfdist.diagnostics.advising.trial import Trial
 
-type Limit = Literal["overhead", "input", "arithmetic", "communication", "memory"]
+type Limit = Literal["overhead", "input", "arithmetic", "communication", "memory", "unclear"]
 
 _WIDTH = 96
 _REMEDIES = {
@@ -20,6 +20,7 @@ _REMEDIES = {
     "arithmetic": "Lower precision, a faster device or more devices help; more memory does not.",
     "communication": "Take fewer devices, or more rows for each.",
     "memory": "Micro-batches keep the result; mixed precision or more memory allow larger ones.",
+    "unclear": "Call `advise` again when the machine is idle.",
 }
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from typing import Any
 
 from tfdist.diagnostics.advising.advice import Limit
 from tfdist.diagnostics.advising.trial import Trial
@@ -31,7 +33,24 @@ def limit_of(
     """Returns what limits the run, and the evidence.
 
     `alone` ran on one device, `smaller` there with a smaller batch, and `together` on all devices.
+    A limit is named only if it holds wherever in their ranges of doubt the true steps lie.
     """
+
+    def ends(trial: Any) -> list[Any]:
+        if trial is None:
+            return [None]
+        return [trial, dataclasses.replace(trial, step_seconds=trial.step_seconds / trial.doubt)]
+
+    corners = itertools.product(ends(alone), ends(smaller), ends(together))
+    found = [_limit_at(one, less, every, input_seconds) for one, less, every in corners]
+    if len(names := dict.fromkeys(limit for limit, _ in found)) > 1:
+        return "unclear", f"the timings were too noisy to tell {' from '.join(names)}"
+    return found[0]
+
+
+def _limit_at(
+    alone: Trial, smaller: Trial | None, together: Trial | None, input_seconds: float
+) -> tuple[Limit, str]:
     step, rows = alone.step_seconds, alone.batch_size
     if input_seconds > (usual := (together or alone).step_seconds):
         return "input", f"reading a batch takes {input_seconds / usual:.1f} times as long as a step"

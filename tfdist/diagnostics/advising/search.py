@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ import tensorflow as tf
 from tfdist.common.arguments import optional_whole_number
 from tfdist.common.log import log
 from tfdist.diagnostics.advising import limits
-from tfdist.diagnostics.advising.advice import Advice
+from tfdist.diagnostics.advising.advice import Advice, Limit
 from tfdist.diagnostics.advising.isolation import Isolation
 from tfdist.diagnostics.advising.projection import project
 from tfdist.diagnostics.advising.sample import Sample, take_sample
@@ -31,6 +32,7 @@ from tfdist.strategies.devices import best_devices, device_type, memory_of_a_gpu
 _WORTHWHILE = 1.05  # A set-up must gain this much on a plainer one.
 _WORTH_ANOTHER_PRECISION = 1.1
 _LONGEST_STEP_TO_TRY_A_CPU = 0.002
+_MOST_REPEATS = 3
 _MOST_ROWS = 1 << 20
 
 
@@ -123,7 +125,7 @@ class _Search:
         best_alone = best if best.setup.replicas == 1 else best_alone
 
         same_kind = together if together and not together.setup.precision else None
-        limit, evidence = limits.limit_of(alone, smaller, same_kind, sample.seconds)
+        limit, evidence = self._limit([alone, smaller, same_kind])
         if first.device == "gpu":
             memory = memory_of_a_gpu()
         else:
@@ -151,6 +153,21 @@ class _Search:
             ),
         )
 
+    def _limit(self, trials: list[Any]) -> tuple[Limit, str]:
+        """Repeats the noisiest trial for as long as the noise leaves the limit unclear."""
+        for repeats in itertools.count():
+            alone, smaller, together = trials
+            verdict = limits.limit_of(alone, smaller, together, self._sample.seconds)
+            if verdict[0] != "unclear" or repeats == _MOST_REPEATS:
+                break
+            noisiest = max(filter(None, trials), key=lambda each: each.doubt)
+            again = self._try(noisiest.setup, noisiest.batch_size)
+            if again is None:
+                break
+            if again.doubt < noisiest.doubt:
+                trials = [again if each is noisiest else each for each in trials]
+        return verdict
+
     def _fitting(self, setup: Setup) -> Trial:
         """Runs the baseline trial, halving the micro-batch until it fits in memory."""
         group, rows = self._sample.group, self._sample.batch_size
@@ -169,7 +186,9 @@ class _Search:
         if not rows:
             return None
         if self._deadline - time.monotonic() < self._longest / 2:
-            self._not_tried.append(f"{setup}{' with a smaller batch' * bool(batch_size)}")
+            self._not_tried.append(
+                f"{setup}{' with a smaller batch' * (rows < self._sample.batch_size)}"
+            )
             return None
         try:
             trial = self._run(setup, rows, False, share)

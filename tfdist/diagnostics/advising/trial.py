@@ -13,12 +13,14 @@ from typing import Any
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from tfdist.diagnostics.advising.noise import measure_noise_scale
 from tfdist.diagnostics.advising.sample import Sample
 from tfdist.diagnostics.advising.setups import Setup
 from tfdist.engine.cache import ModelCache
+from tfdist.machine.cores import usable_cores
 from tfdist.training import fit
 
 _SECONDS_PER_EPOCH = 0.2
@@ -40,6 +42,7 @@ class Trial:
     gradient_bytes: int = 0
     peak_bytes: int = 0
     noise_scale: float | None = None
+    doubt: float = 1  # An idle machine's step may be so many times as fast.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Bench:
             losses.extend(history.history.get("loss", ()))
             return list(np.diff(ticks) / steps)
 
-        step = epochs_of(1, 2)[1]
+        step, doubt = epochs_of(1, 2)[1], 1.0
         start = time.perf_counter() - began - 2 * step
         if setup.device == "gpu":  # Tuning the kernels took more than training will.
             tf.config.experimental.reset_memory_stats("GPU:0")
@@ -99,8 +102,10 @@ class Bench:
             before, steps = steps, min(math.ceil(_SECONDS_PER_EPOCH / step), longest)
             if settled := steps <= 2 * before or steps == longest or step > _SECONDS_PER_EPOCH / 4:
                 count = min(max(int(_SECONDS_OF_TIMING / (step * steps)), 2), 30)
+            before_epochs = _core_seconds()
             times = epochs_of(steps, count if settled else 2)
             step = min(statistics.median(times), statistics.median(times[1:]))
+            doubt = doubt_of(step / min(times), *(_core_seconds() - before_epochs))
             start += max(times[0] - 2 * step, 0) * steps
             if settled:
                 break
@@ -114,7 +119,26 @@ class Bench:
             used_xla=ModelCache.of(model).uses_xla,
             gradient_bytes=sum(w.numpy().nbytes for w in model.trainable_weights),
             peak_bytes=_peak_bytes(setup),
+            doubt=doubt,
         )
+
+
+def doubt_of(spread: float, others: float, total: float) -> float:
+    """From the epochs' spread, and the core seconds that other processes took of the total.
+
+    A steady load shows in no spread. It counts twice, since threads also wait for each other.
+    """
+    free = min(max(1 - others / max(total, 1e-3), 0.1), 1)
+    return float(max(spread, free**-2))
+
+
+def _core_seconds() -> np.ndarray:
+    """Running totals for this process's cores: those that others have used, and all."""
+    every = psutil.cpu_times(percpu=True)
+    own = [every[core] for core in usable_cores() if core < len(every)]
+    total = sum(map(sum, own))
+    idle = sum(each.idle + getattr(each, "iowait", 0) for each in own)
+    return np.array([total - idle - time.process_time(), total])
 
 
 def _peak_bytes(setup: Setup) -> int:
