@@ -75,7 +75,8 @@ def test_an_install_without_the_lock_runs_the_readmes_example(tmp_path):
 def wanted(*extras):
     (config := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     lists = [config["options.extras_require"][extra] for extra in extras]
-    return "\n".join([config["options"]["install_requires"], *lists]).split()
+    lines = "\n".join([config["options"]["install_requires"], *lists]).splitlines()
+    return list(filter(None, lines))
 
 
 def written(name):
