@@ -75,8 +75,13 @@ class ModelCache:
     @graphs.tracing()
     def _new_loop(self, options: StepOptions, sample: Sample) -> Loop:
         replicas = self.replicas
+        deterministic = tf_api.op_determinism_enabled()
         devices = Devices(
-            replicas.count, replicas.on_cpu, replicas.in_lockstep, tf_api.op_determinism_enabled()
+            replicas.count,
+            replicas.on_cpu,
+            replicas.in_lockstep,
+            deterministic,
+            len(replicas.devices),
         )
         if devices.on_tpu:
             check_for_tpu(self.model, options.mode, sample.element_spec)
@@ -88,9 +93,9 @@ class ModelCache:
         return any(each.prepared.plan().xla.value for each in self.loops.values())
 
     def sharing(self, variables: list[tf.Variable]) -> WeightSharing:
-        key = tuple(map(id, variables))
+        key, shards = tuple(map(id, variables)), self.variables.shards
         if key not in self._sharings:
-            self._sharings[key] = WeightSharing(self.replicas.workers, variables)
+            self._sharings[key] = WeightSharing(self.replicas.workers, variables, shards)
         self._sharings[key].mark()
         return self._sharings[key]
 

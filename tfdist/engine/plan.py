@@ -42,6 +42,8 @@ class StepPlan:
         rewrites: The operations that give way to faster equals.
         reduction: How the replicas' gradients are summed.
         update: Whether XLA compiles the optimizer's update.
+        state: Whether each replica holds the optimizer's whole state, or a shard.
+        memory: The bytes that a replica needs for weights, gradients and that state.
         loop: How many steps are run for each call from Python.
     """
 
@@ -52,8 +54,10 @@ class StepPlan:
     xla: Choice[bool]
     fusions: Choice[tuple[str, ...]]
     rewrites: Choice[tuple[Rewrite, ...]]
-    reduction: Choice[Literal["none", "all-reduce"]]
+    reduction: Choice[Literal["none", "all-reduce", "reduce-scatter"]]
     update: Choice[Literal["none", "plain", "xla"]]
+    state: Choice[Literal["whole", "sharded"]]
+    memory: Choice[int]
     loop: Choice[Literal["eager", "graph", "xla", "tpu"]]
 
     def choices(self) -> dict[str, Choice[Any]]:
@@ -70,6 +74,8 @@ def decide(traits: ModelTraits, devices: Devices, options: StepOptions) -> StepP
     update = _update(traits, devices, options, xla.value)
     rows = traits.rows if division.value == "divided" else None
     compiled = xla.value and options.mode != "predict" and not traits.outside_xla
+    state = _state(traits, devices, options, division.value, update.value)
+    is_sharded = state.value == "sharded"
     return StepPlan(
         division,
         _gathering(rows),
@@ -78,8 +84,10 @@ def decide(traits: ModelTraits, devices: Devices, options: StepOptions) -> StepP
         xla,
         _fusions(traits, xla.value),
         _rewrites(traits, devices, options, xla.value),
-        _reduction(rows, devices),
+        _reduction(rows, traits.layout.legs, devices, is_sharded),
         update,
+        state,
+        _memory(traits, devices.local if is_sharded else 1),
         _loop(traits, devices, compiled and division.value == "whole" and not options.varies),
     )
 
@@ -181,11 +189,16 @@ def _rewrites(
     return Choice(chosen, " ".join(each.reason for each in chosen) or "No rewrite applies.")
 
 
-def _reduction(rows: RowTraits | None, devices: Devices) -> Choice[Any]:
+def _reduction(
+    rows: RowTraits | None, legs: int, devices: Devices, is_sharded: bool
+) -> Choice[Any]:
     if not rows or not rows.exchanges or devices.replicas == 1:
         return Choice("none", "Nothing crosses between replicas during a step.")
-    reason = f"The replicas meet {rows.exchanges} time(s) a step, each with one all-reduce."
-    return Choice("all-reduce", reason)
+    kind = "reduce-scatter" if is_sharded and devices.local == devices.replicas else "all-reduce"
+    reason = f"The replicas meet {rows.exchanges} time(s) a step, and sum by {kind}."
+    if legs > 1:
+        reason += f" Gradients leave in {legs} buckets, while the backward pass goes on."
+    return Choice(kind, reason)
 
 
 def _update(traits: ModelTraits, devices: Devices, options: StepOptions, xla: bool) -> Choice[Any]:
@@ -197,8 +210,35 @@ def _update(traits: ModelTraits, devices: Devices, options: StepOptions, xla: bo
     # The shape of a sparse gradient follows the batch's.
     follows_model = traits.has_sparse_gradients or traits.runs_eagerly
     if devices.on_tpu or (follows_model and not xla):
-        return Choice("plain", "Each replica applies the whole update.")
-    return Choice("xla", "Each replica applies the whole update, compiled with XLA.")
+        return Choice("plain", "The optimizer runs without XLA.")
+    return Choice("xla", "XLA compiles the optimizer's update.")
+
+
+def _state(
+    traits: ModelTraits, devices: Devices, options: StepOptions, division: Division, update: str
+) -> Choice[Any]:
+    layout = traits.layout
+    causes = {
+        "the step changes no weight": update == "none",
+        "each worker has only one replica": devices.local == 1,
+        "the batch is not divided": division == "whole",
+        "the update is not compiled apart": update != "xla",
+        "the call takes only one step": options.single_step,
+        f"{layout.sharding_obstacle}": layout.sharding_obstacle and not layout.sharded_bytes,
+    }
+    if cause := next(filter(causes.get, causes), None):
+        return Choice("whole", f"Each replica holds the optimizer's whole state, because {cause}.")
+    reason = f"A worker's {devices.local} replicas each hold and update a shard of the optimizer's"
+    return Choice("sharded", f"{reason} state.")
+
+
+def _memory(traits: ModelTraits, shards: int) -> Choice[int]:
+    own, sharded = traits.footprint, traits.layout.sharded_bytes
+    state = own.state - sharded + sharded // shards
+    total = own.weights + own.gradients + state
+    sizes = (f"{each / 1e6:,.1f} MB" for each in (total, own.weights, own.gradients, state))
+    reason = "Besides activations, each replica needs {}: {} of weights, {} of gradients and {} of"
+    return Choice(total, f"{reason.format(*sizes)} the optimizer's state.")
 
 
 def _loop(traits: ModelTraits, devices: Devices, is_one_function: bool) -> Choice[Any]:

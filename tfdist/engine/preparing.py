@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from tfdist.common.log import log
 from tfdist.engine.analysis import effects, survey, under_xla
-from tfdist.engine.analysis.facts import Devices, Fusible, StepOptions
+from tfdist.engine.analysis.facts import Devices, Fusible, LayoutTraits, StepOptions
 from tfdist.engine.analysis.rows import RowFlow
 from tfdist.engine.analysis.sizes import Sizer
 from tfdist.engine.compiler import asking, replaying
@@ -19,11 +20,10 @@ from tfdist.engine.compiler.functions import ReplicaFunction
 from tfdist.engine.divided_step import DividedStep
 from tfdist.engine.fusions import fusions_for
 from tfdist.engine.fusions.base import fused
+from tfdist.engine.layout import Layout, lay_out
 from tfdist.engine.model_step import FACTORS, KEY, ModelStep
 from tfdist.engine.partition.program import DividedProgram, follow_rows
-from tfdist.engine.partition.schedule import Stage
 from tfdist.engine.plan import StepPlan, decide, wants_division
-from tfdist.engine.reduction.reducer import AllReducer
 from tfdist.engine.step import Step
 from tfdist.engine.update.updater import ReplicatedUpdater
 from tfdist.engine.variables import ReplicaVariables
@@ -32,6 +32,11 @@ from tfdist.feeds.blocks import Sample, Tensors, transit_specs
 from tfdist.internals import graphs, operations
 
 type Specs = tuple[tf.TensorSpec, ...]
+type Stage = Callable[..., Tensors]  # Takes what translates captured handles, and then tensors.
+
+_LARGEST_CHAINED = (
+    16 << 20
+)  # Bytes of weights. A larger model would compile its pass twice for nothing.
 
 
 def may_fuse(devices: Devices, options: StepOptions) -> bool:
@@ -57,9 +62,12 @@ class PreparedStep:
         self._may_fuse = may_fuse(devices, options)
         self._twins: dict[Any, Any] = {}
         self._programs: dict[Any, DividedProgram] = {}
+        self._layouts: dict[Any, Layout] = {}
+        self._needs: dict[Step, tuple[list[keras.Variable], set[int]]] = {}
         self._steps: dict[tuple[Specs, StepPlan], Step] = {}
         self._logged: set[str] = set()
         self.traits = survey.build(self.model_step, sample)
+        self._learn(footprint=survey.footprint(model))
         if not self.traits.runs_eagerly:
             self._examine()
 
@@ -85,6 +93,10 @@ class PreparedStep:
             self._steps[specs, plan] = self._new_step(specs, plan)
         return self._steps[specs, plan]
 
+    def make_ready(self, step: Step) -> None:
+        """Puts the optimizers' state into the form, whole or sharded, that `step` works on."""
+        self.variables.shards.arrange(*self._needs.get(step, ([], set())))
+
     def _examine(self) -> None:
         exact = replaying.specs_of(self.sample.batch)
         specs = tuple(transit_specs(self.sample.element_spec))
@@ -94,6 +106,9 @@ class PreparedStep:
             specs, trace = exact, self._trace(exact, xla=False)
             self._learn(needs_fixed_rows=True)
         self.traits = survey.with_operations(self.traits, trace)
+        self._learn(
+            footprint=survey.footprint(self.model_step.model)
+        )  # An own step has built more.
         if not all(each.shape[1:].is_fully_defined() for each in trace.outputs):
             self._learn(outputs_vary=specs is exact or self._outputs_vary(trace))
         # XLA takes a while to answer, so it is asked only where nothing else speaks against it.
@@ -102,7 +117,10 @@ class PreparedStep:
         if not self.plan().xla.value and self.plan().update.value == "xla":
             self._learn(update_xla_obstacle=asking.update_obstacle(trace, self.variables))
         if wants_division(self.devices, self.options) and self.plan().division.value == "divided":
-            self._learn(rows=self._program(self._trace_for(specs, self.plan())).traits())
+            self._learn(rows=self._program(trace := self._trace_for(specs, self.plan())).traits())
+            layout = self._layout(trace, self.plan())
+            legs = max(len(each.legs) for each in layout.rounds)
+            self._learn(layout=LayoutTraits(legs, survey.bytes_in(layout.sharded), layout.obstacle))
 
     def _learn(self, **traits: Any) -> None:
         self.traits = dataclasses.replace(self.traits, **traits)
@@ -169,6 +187,20 @@ class PreparedStep:
             self._programs[trace] = DividedProgram(trace, self.variables, self.sample, saves_memory)
         return self._programs[trace]
 
+    def _layout(self, trace: Any, plan: StepPlan) -> Layout:
+        may_shard = plan.state.value != "whole"
+        if (key := (trace, plan.xla.value, may_shard)) not in self._layouts:
+            state = survey.optimizer_state(self.model_step.model) if may_shard else []
+            is_small = self.traits.footprint.weights <= _LARGEST_CHAINED
+            self._layouts[key] = lay_out(
+                self._program(trace),
+                self.variables,
+                [each for each in state if not self.variables.is_borrowed(each)],
+                plan.xla.value,
+                chains=plan.xla.value and not self.traits.outside_xla and is_small,
+            )
+        return self._layouts[key]
+
     def _flow(self, trace: Any) -> RowFlow:
         """The analysis for batches whose lengths are the sample's."""
         sizer = Sizer(len(self.sample.batch[0]), self.sample.group_size)
@@ -188,27 +220,39 @@ class PreparedStep:
         dtypes = [each.dtype for each in trace.outputs]
 
         @functools.cache
-        def compiled(stage: Stage | None, given: Specs) -> ReplicaFunction:
-            def alone(*tensors: tf.Tensor) -> Tensors:
-                return stage.run(lambda handle: handle, *tensors) if stage else []
-
-            function = graphs.traced(alone, given, inlined=False) if stage else trace
-            return ReplicaFunction(function, variables, plan, bool(self.traits.outside_xla))
+        def compiled(stage: Stage | None, xla: bool | None, given: Specs) -> ReplicaFunction:
+            function = trace
+            if stage:
+                function = graphs.traced(lambda *each: stage(_same, *each), given, inlined=False)
+            return ReplicaFunction(function, variables, plan, bool(self.traits.outside_xla), xla)
 
         def run(
-            stage: Stage | None, own: ReplicaVariables, replica: int, given: Tensors
+            stage: Stage | None, xla: bool | None, own: ReplicaVariables, at: int, given: Tensors
         ) -> Tensors:
             """No stage stands for the whole trace. A TPU takes all operations in one graph."""
             if plan.loop.value != "tpu":
-                return compiled(stage, replaying.specs_of(given) if stage else ())(replica, given)
+                return compiled(stage, xla, replaying.specs_of(given) if stage else ())(at, given)
             if stage:
-                return stage.run(functools.partial(own.handle_on, 0), *given)
+                return stage(functools.partial(own.handle_on, 0), *given)
             return replaying.inlined(trace, own, given)
 
+        step: Step
         if plan.division.value == "whole":
-            written = survey.written_variables(trace, variables)
-            return WholeStep(
-                lambda own, given: run(None, own, 0, given), variables, dtypes, lambda: written
+            written, sharded = survey.written_variables(trace, variables), []
+            step = WholeStep(
+                lambda own, given: run(None, None, own, 0, given),
+                variables,
+                dtypes,
+                lambda: written,
             )
-        is_chief = variables.replicas.workers.is_chief
-        return DividedStep(self._program(trace), run, AllReducer(), dtypes, is_chief)
+        else:
+            layout, is_chief = self._layout(trace, plan), variables.replicas.workers.is_chief
+            step = DividedStep(self._program(trace), layout, run, dtypes, is_chief)
+            sharded = layout.sharded
+        used = {id(variables.owner(each)) for each in trace.captured_inputs}
+        self._needs[step] = sharded, used - set(map(id, sharded))
+        return step
+
+
+def _same(handle: tf.Tensor) -> tf.Tensor:
+    return handle

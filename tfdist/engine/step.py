@@ -31,6 +31,8 @@ class Work:
     key: tf.Tensor  # For whatever is drawn once for the whole batch.
     rows: Tensors  # The batch's number of rows, on each replica.
     factors: Tensors  # For the learning rate and SGD's velocity, on each replica.
+    # Whether the same graph goes on to a like batch, in which every replica has an equal share.
+    is_followed: bool = False
 
 
 class Step(Protocol):

@@ -22,10 +22,6 @@ NO_XLA_SCOPE = "tfdist_without_xla"
 
 type Apply = Callable[[Any, Sequence[Any], Sequence[keras.Variable]], None]
 
-_REFUSE_FOR_ONE_OPERATION = (
-    *(keras.layers.LSTM, keras.layers.GRU, keras.layers.RandomRotation, keras.layers.RandomZoom),
-    *(keras.layers.RandomShear, keras.layers.RandomTranslation),
-)
 _scope_numbers = itertools.count()
 
 
@@ -71,7 +67,7 @@ def on_one_device(
                 )
             if isinstance(layer, keras.Model):
                 stack.enter_context(shadowed(layer, keras_api.WITHOUT_STRATEGY))
-        for optimizer in _optimizers(model):
+        for optimizer in optimizers_in_use(model):
             handed_on = functools.partial(_hand_on, variables, apply, optimizer)
             stack.enter_context(shadowed(optimizer, {"apply": handed_on}))
         stack.enter_context(ReplicaScope(variables, 0, key))
@@ -79,12 +75,10 @@ def on_one_device(
 
 
 def _forbids_xla(layer: keras.Layer) -> bool:
-    """Some of Keras's layers refuse it for a single operation, which the trace shows by itself."""
-    looks_up = type(layer) is keras.layers.IntegerLookup and layer.output_mode == "int"
-    return not (layer.supports_jit or looks_up or type(layer) in _REFUSE_FOR_ONE_OPERATION)
+    return not (layer.supports_jit or keras_api.refuses_xla_for_one_operation(layer))
 
 
-def _optimizers(model: keras.Model) -> list[Any]:
+def optimizers_in_use(model: keras.Model) -> list[Any]:
     named = (each for each in referenced_by(model.train_step) if isinstance(each, keras.Optimizer))
     return list(
         {id(o): o for o in (*optimizer_api.every_optimizer(model).values(), *named)}.values()

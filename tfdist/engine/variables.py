@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from tfdist.common.references import shallow_copy
 from tfdist.common.seeds import mix
-from tfdist.internals import keras_api, tf_api
+from tfdist.engine.update.state import ShardedState, overwrite
+from tfdist.internals import graphs, keras_api, tf_api
 from tfdist.internals.stateless_draws import drawing_from
 from tfdist.strategies.replicas import Replicas
 
@@ -29,14 +30,23 @@ class ReplicaVariables:
         self._constants: dict[int, tuple[object, list[tf.Variable]]] = {}
         self._borrowed: list[keras.Variable] = []
         self._spare_generators: dict[tuple[int, int | None], keras.random.SeedGenerator] = {}
+        self._equalizers: dict[int, Callable[[], None]] = {}  # By their number of variables.
+        self.shards = ShardedState(replicas, self.copies, self._register)
 
     def copies(self, variable: keras.Variable) -> tuple[tf.Variable, ...]:
         if id(variable) not in self._copies:
             copies = self._find_copies(variable)
             self._copies[id(variable)] = variable, copies
-            self._by_handle[id(copies[0].handle)] = copies
+            self._register(copies)
             self._keras_by_handle[id(copies[0].handle)] = variable
         return self._copies[id(variable)][1]
+
+    def _register(self, copies: tuple[tf.Variable, ...]) -> None:
+        self._by_handle[id(copies[0].handle)] = copies
+
+    def is_borrowed(self, variable: keras.Variable) -> bool:
+        self.copies(variable)
+        return any(each is variable for each in self._borrowed)
 
     def _find_copies(self, variable: keras.Variable) -> tuple[tf.Variable, ...]:
         stored = keras_api.stored_variable(variable)
@@ -74,13 +84,13 @@ class ReplicaVariables:
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         """Afterwards, every copy has the value that it had before."""
-        copies = [copy for _, each in self._copies.values() for copy in each]
+        copies = [copy for each in self._by_handle.values() for copy in each]
         before = [copy.numpy() for copy in copies]
         try:
             yield
         finally:
             for copy, value in zip(copies, before, strict=True):
-                copy.assign(value)
+                overwrite(copy, value)
 
     def handle_on(self, replica: int, captured: tf.Tensor) -> tf.Tensor:
         """Translates a tensor that was captured while tracing for the first replica."""
@@ -100,7 +110,7 @@ class ReplicaVariables:
             shape = tf.TensorShape([] if like.shape.rank == 0 else None)  # Other shapes may vary.
             variable = tf.Variable(tf.zeros([], like.dtype), trainable=False, shape=shape)
         if shape.rank == 0 and like.dtype != tf.string:
-            self._by_handle[id(variable.handle)] = (variable,) * len(self.replicas.devices)
+            self._register((variable,) * len(self.replicas.devices))
         return variable
 
     def constants[T](
@@ -111,7 +121,8 @@ class ReplicaVariables:
             devices = self.replicas.devices
             with tf.init_scope(), tf_api.outside_strategy():
                 made = [tuple(_holding(a, device) for device in devices) for a in make(source)]
-            self._by_handle |= {id(copies[0].handle): copies for copies in made}
+            for copies in made:
+                self._register(copies)
             self._constants[id(source)] = source, [copies[0] for copies in made]
         return self._constants[id(source)][1]
 
@@ -133,6 +144,24 @@ class ReplicaVariables:
         for each, value in zip(copies, workers.broadcast(values), strict=True):
             for copy in each[workers.is_chief :]:
                 copy.assign(value)
+
+    def make_replicas_equal(self) -> None:
+        """Gives this worker's other replicas the values of its first, all in one call."""
+        if len(self.replicas.devices) == 1 or self.replicas.in_lockstep:
+            return
+        self.shards.make_whole()
+        copies = list(map(self.copies, self.replicated()))
+
+        def copy() -> None:
+            for first, *others in copies:
+                with tf.device(first.device):
+                    value = first.value()
+                for other in others:
+                    overwrite(other, value)
+
+        if len(copies) not in self._equalizers:
+            self._equalizers[len(copies)] = graphs.traced(copy, [])
+        self._equalizers[len(copies)]()
 
     def replicated(self) -> list[keras.Variable]:
         """The variables seen so far that all replicas must hold alike."""

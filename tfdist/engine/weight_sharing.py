@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist.engine.update.state import ShardedState
 from tfdist.internals import keras_api
 from tfdist.strategies.workers import Workers
 
@@ -19,13 +21,21 @@ class WeightSharing:
     and GPUs of one cluster drift apart by rounding.
     """
 
-    def __init__(self, workers: Workers, variables: Sequence[tf.Variable]) -> None:
+    def __init__(
+        self, workers: Workers, variables: Sequence[tf.Variable], shards: ShardedState
+    ) -> None:
         self._workers, self._variables = workers, [v for v in variables if _is_shared(v)]
-        self._before = np.zeros(0)
+        self._shards, self._before = shards, np.zeros(0)
 
     def mark(self) -> None:
         """Notes the variables' values as steps have left them."""
-        self._before = self._sums()
+        self._before, self._shards.on_whole = self._sums(), self._mark_only
+
+    def _mark_only(self, variables: Sequence[keras.Variable]) -> None:
+        """A sharded variable is empty. It is whole again before a callback can change it."""
+        stored = {id(keras_api.stored_variable(each)) for each in variables}
+        chosen = [id(each) in stored for each in self._variables]
+        self._before[chosen] = self._sums()[chosen]
 
     def share(self) -> None:
         """Sends out what has changed since `mark`. All workers call it, and the first one wins."""
@@ -33,6 +43,8 @@ class WeightSharing:
         changed = ~_same(now, self._before)
         if not workers.sum([bool(changed.any())])[0]:
             return
+        self._shards.make_whole()
+        now = self._sums()
         reports = [workers.broadcast([changed, now], rank) for rank in range(workers.count)]
         changers, sums = (np.stack(each) for each in zip(*reports, strict=True))
         for index in np.flatnonzero(changers.any(axis=0) & ~_same(sums, sums[0]).all(axis=0)):
@@ -41,7 +53,7 @@ class WeightSharing:
         self.mark()
 
     def _sums(self) -> np.ndarray:
-        return np.asarray(self._traced()) if self._variables else np.zeros((0, 2))
+        return np.array(self._traced()) if self._variables else np.zeros((0, 2))
 
     @functools.cached_property
     def _traced(self) -> tf.types.experimental.Callable:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import random
 import traceback
 import types
@@ -14,6 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state, variables
+from keras.src.backend.tensorflow import rnn
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.ops import summary_ops_v2
@@ -57,6 +59,23 @@ def stored_variable(variable: keras.Variable) -> tf.Variable:
     return variable._value
 
 
+def watch(variable: keras.Variable, before_use: Callable[[], None] | None) -> None:
+    """Has `before_use` called whenever anything asks for this variable's value, or ends that."""
+    if before_use:
+        vars(variable)["_before_use"], variable.__class__ = before_use, _watched(variable.__class__)
+    elif vars(variable).pop("_before_use", None):
+        variable.__class__ = type(variable).__base__
+
+
+@functools.cache
+def _watched(plain: type) -> type:
+    def value(variable: Any) -> tf.Variable:
+        variable._before_use()
+        return vars(variable)["_value"]
+
+    return type(plain.__name__, (plain,), {"_value": property(value)})
+
+
 def variable_strategy(variable: keras.Variable) -> tf.distribute.Strategy | None:
     return stored_variable(variable)._distribute_strategy
 
@@ -92,6 +111,17 @@ def initialize_variables() -> None:
 def summary_writer() -> object:
     """The writer that `tf.summary` uses now, which a trace keeps."""
     return summary_ops_v2._summary_state.writer
+
+
+def refuses_xla_for_one_operation(layer: keras.Layer) -> bool:
+    """Whether Keras itself has cleared `supports_jit`, for an operation that a trace shows."""
+    kind, layers = type(layer), keras.layers
+    if kind in (layers.LSTM, layers.GRU):
+        cell, reset_after = layer.cell, getattr(layer.cell, "reset_after", None)
+        settings = cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias
+        return bool(layer.use_cudnn and rnn.cudnn_ok(*settings, reset_after))
+    warps = layers.RandomRotation, layers.RandomShear, layers.RandomTranslation, layers.RandomZoom
+    return kind in warps or (kind is layers.IntegerLookup and layer.output_mode == "int")
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,6 @@ from tfdist.internals import cluster_api
 from tfdist.strategies.devices import are_whole_gpus, device_type
 from tfdist.strategies.workers import Workers
 
-_LARGEST_SWAPPED_ON_CPU = 4096
 _SUMMABLE = (tf.int64, tf.float32, tf.float64)
 _PADDED_SIZES = np.ravel(np.arange(8, 16) << np.arange(3, 36)[:, None])  # An eighth more, at most.
 _BYTES = [bytes([code]) for code in range(256)]
@@ -27,7 +26,13 @@ class Replicas:
     """A strategy's replicas, as one worker sees them.
 
     `devices` are this worker's, and so are all replica numbers and per-replica lists.
+
+    Attributes:
+        swaps: Whether there are just two, which do best to hand each other their parts of a sum.
+        sends_aside: Whether a sum travels on links of its own, so that computing can go on.
     """
+
+    swaps = False
 
     def __init__(
         self, strategy: tf.distribute.Strategy, devices: Sequence[str], workers: Workers
@@ -40,6 +45,8 @@ class Replicas:
         self.in_lockstep = runs_in_lockstep(strategy)
         # Parts of one chip gain nothing from a collective, and TensorFlow's break there.
         self._plain_sum = workers.count == 1 and not are_whole_gpus(self.devices)
+        self.swaps = self._plain_sum and self.count == 2 and not self.in_lockstep
+        self.sends_aside = self.count > 1 and not (self._plain_sum or self.in_lockstep)
 
     def owners(self, micro_batches: int) -> dict[int, int]:
         """Maps each micro-batch that this worker runs to its replica, in order."""
@@ -77,13 +84,13 @@ class Replicas:
             # TensorFlow joins the tensors of one call into one buffer, which has one dtype.
             for dtype in dict.fromkeys(column[0].dtype for column in columns):
                 chosen = [index for index, column in enumerate(columns) if column[0].dtype == dtype]
-                carried = (self._on_each(_carried, columns[index]) for index in chosen)
+                carried = (self.on_each(_carried, columns[index]) for index in chosen)
                 pairs = [(self._distributed(each),) * 2 for each in carried]
                 with cluster_api.keeping_collectives():
                     totals = self.strategy.extended.batch_reduce_to("SUM", pairs)
                 for index, total in zip(chosen, totals, strict=True):
                     copies = self.strategy.experimental_local_results(total)
-                    sums[index] = self._on_each(functools.partial(_restored, dtype), copies)
+                    sums[index] = self.on_each(functools.partial(_restored, dtype), copies)
         return [[each[replica] for each in sums] for replica in range(len(self.devices))]
 
     def total(self, values: Sequence[Sequence[tf.Tensor | tf.Variable]]) -> list[tf.Tensor]:
@@ -177,17 +184,11 @@ class Replicas:
         return each
 
     def _add(self, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        # Two replicas can swap: as many copies as going through one device, and half the waiting.
-        small = not self.on_cpu or values[0].shape.num_elements() <= _LARGEST_SWAPPED_ON_CPU
-        sums = []
-        for device in self.devices if self.count == 2 and small else self.devices[:1]:
-            with tf.device(device):
-                sums.append(tf.add_n(list(values)))
-        return sums if len(sums) > 1 else sums * self.count
+        with tf.device(self.devices[0]):
+            return [tf.add_n(list(values))] * self.count
 
-    def _on_each(
-        self, function: Callable[[tf.Tensor], tf.Tensor], values: Sequence[tf.Tensor]
-    ) -> list[tf.Tensor]:
+    def on_each[T, R](self, function: Callable[[T], R], values: Iterable[T]) -> list[R]:
+        """Calls `function` on each replica's device, with that replica's value."""
         results = []
         for device, value in zip(self.devices, values, strict=True):
             with tf.device(device):

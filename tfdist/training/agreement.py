@@ -13,7 +13,6 @@ import numpy as np
 from tfdist.feeds.base import Feed
 from tfdist.internals import keras_api
 from tfdist.internals.optimizer_api import current_rate, unwrapped
-from tfdist.strategies.replicas import Replicas
 from tfdist.strategies.workers import Workers
 from tfdist.training.descriptions import describe
 
@@ -85,17 +84,12 @@ def _checksum(variable: keras.Variable) -> float:
     return float(np.abs(np.asarray(variable.numpy(), np.float64)).sum())
 
 
-def follow_first_replica(model: keras.Model, replicas: Replicas) -> None:
-    """Makes every replica's weights and optimizer equal to the first's, to the last bit.
+def follow_chief(model: keras.Model, workers: Workers) -> None:
+    """Makes every worker's weights and optimizer equal to the chief's, to the last bit.
 
-    A callback may have restored them on the chief alone. And a GPU adds up a sparse gradient in no
-    fixed order, so its replicas round an embedding's update differently.
+    A callback may have restored them on the chief alone.
     """
     variables = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
-    if len(replicas.devices) > 1 and not replicas.on_cpu:
-        for variable in variables:
-            variable.assign(variable.value.read_value())
-    workers = replicas.workers
     if workers.count == 1:
         return
     checksums = workers.meet("the start or end of training", list(map(_checksum, variables)))

@@ -21,7 +21,7 @@ from tfdist.engine.metrics import RunningMetrics, as_python
 from tfdist.engine.plan import StepPlan
 from tfdist.feeds.base import Blocks, Cut
 from tfdist.feeds.blocks import Block, Sample, to_transit
-from tfdist.feeds.ready import Postponed, VaryingBlock, varies
+from tfdist.feeds.ready import OneBatch, Postponed, VaryingBlock, varies
 from tfdist.training.checks import check_adjustable, check_groups_fit
 from tfdist.training.experience import Experience
 from tfdist.training.hints import Hints
@@ -56,6 +56,7 @@ class EpochRunner:
             adjustment or Adjustment(),
             feed.group_size,
             follows_format_1,
+            single_step=isinstance(feed, OneBatch),
         )
         self._prepare()
         if adjustment:
@@ -89,6 +90,11 @@ class EpochRunner:
     def used_variables(self) -> list[tf.Variable]:
         traced = (variable for trace in self._prepared.traces for variable in trace.variables)
         return [*self._prepared.traits.eager_variables, *traced]
+
+    def remove_drift(self) -> None:
+        """A GPU adds up a sparse gradient in no fixed order, so replicas round it differently."""
+        if self._prepared.traits.has_sparse_gradients and not self._prepared.devices.on_cpu:
+            self._cache.variables.make_replicas_equal()
 
     def tables_checksum(self) -> int:
         return resources.tables_checksum(self._prepared.traces)

@@ -15,7 +15,7 @@ from tfdist.feeds import inputs
 from tfdist.feeds.class_weights import ClassWeights
 from tfdist.feeds.ready import OneBatch
 from tfdist.internals import keras_api
-from tfdist.training.agreement import follow_first_replica
+from tfdist.training.agreement import follow_chief
 from tfdist.training.context import begin
 from tfdist.training.experience import Experience
 from tfdist.training.hooks import Progress
@@ -78,7 +78,7 @@ def _step(model: keras.Model, mode: Mode, batch: Any, limit: int | None, seed: i
     with begin(model, mode, limit, seed) as call:
         if call.workers.count > 1:
             call.check_agreement()
-            follow_first_replica(model, call.replicas)
+            follow_chief(model, call.workers)
             batch = restructure(batch, call.workers.broadcast(present(batch)))
         kind = tf.nest.map_structure(lambda a: None if a is None else (a.dtype, a.ndim), batch)
         kept, key = ModelCache.of(model).single_batches, (mode, limit, repr(kind))

@@ -14,7 +14,7 @@ from tfdist.feeds.base import Feed
 from tfdist.internals import keras_api
 from tfdist.platforms import vertex
 from tfdist.training import hooks, hub, overrides
-from tfdist.training.agreement import follow_first_replica
+from tfdist.training.agreement import follow_chief
 from tfdist.training.context import CallContext
 from tfdist.training.epoch_logs import end_epoch
 from tfdist.training.events import only_one
@@ -89,6 +89,7 @@ class Trainer:
                 checkpointer.finish()
         if model.optimizer is not None and progress.last_logs is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._training.runner.remove_drift()
         callbacks.on_train_end(progress.last_logs)
         self._make_workers_equal()
 
@@ -160,7 +161,7 @@ class Trainer:
     def _make_workers_equal(self) -> None:
         if self._call.sharing:
             self._call.sharing.share()
-        follow_first_replica(self.model, self._call.replicas)
+        follow_chief(self.model, self.workers)
 
     def _has_more(self) -> bool:
         progress = self.progress

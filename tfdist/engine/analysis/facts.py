@@ -26,6 +26,24 @@ class RowTraits:
 
 
 @dataclasses.dataclass(frozen=True)
+class Footprint:
+    """The bytes of a model's variables, as one device holds them."""
+
+    weights: int = 0
+    gradients: int = 0
+    state: int = 0  # Of its optimizers.
+
+
+@dataclasses.dataclass(frozen=True)
+class LayoutTraits:
+    """How a divided step sends its gradients, and stores its optimizers' state."""
+
+    legs: int = 1  # Into how many the backward pass is cut.
+    sharded_bytes: int = 0  # Of the whole state.
+    sharding_obstacle: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Fusible:
     """A kind of work in a step, for which tfdist has a fused form."""
 
@@ -41,6 +59,8 @@ class ModelTraits:
     has_custom_step: bool = False
     needs_fixed_rows: bool = False  # Whether it can be traced only for a known number of rows.
     rows: RowTraits | None = None  # Only asked where there is reason to divide.
+    layout: LayoutTraits = LayoutTraits()
+    footprint: Footprint = Footprint()
     label_ranges: Sequence[LabelRange] = ()
     refuses_xla: bool = False  # Whether the model's own `supports_jit` is false.
     had_no_xla_in_format_1: bool = False  # A run from such a checkpoint must draw as it did.
@@ -65,6 +85,7 @@ class Devices:
     on_cpu: bool
     on_tpu: bool
     deterministic: bool  # Whether the user has turned on TensorFlow's op determinism.
+    local: int = 1  # How many of the replicas are this worker's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +97,7 @@ class StepOptions:
     adjustment: Adjustment = Adjustment()  # noqa: RUF009
     group_size: int = 1
     follows_format_1: bool = False  # Whether it continues a run from such a checkpoint.
+    single_step: bool = False  # Whether the call ends after one step, as `train_on_batch` does.
     even: bool = True  # Whether all arrays of a batch have equally many rows.
     regular: bool = True  # Whether so few batch shapes occur that each can be compiled.
     varies: bool = False  # Whether the batches differ in length.

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfdist.engine.analysis import effects, rules
-from tfdist.engine.analysis.facts import ModelTraits
+from tfdist.engine.analysis.facts import Footprint, ModelTraits
 from tfdist.engine.analysis.labels import LabelRange, label_ranges, traced_label_ranges
 from tfdist.engine.model_step import KEY, ModelStep
 from tfdist.engine.rewrites import REWRITES
 from tfdist.engine.rewrites.base import rewritable
-from tfdist.engine.tracing import in_update, on_one_device, scope_of
+from tfdist.engine.tracing import in_update, on_one_device, optimizers_in_use, scope_of
 from tfdist.engine.variables import ReplicaVariables, is_replicated
 from tfdist.feeds.blocks import Sample, from_transit
 from tfdist.internals import graphs, keras_api, operations, optimizer_api, tf_api
@@ -96,6 +98,20 @@ def with_operations(traits: ModelTraits, trace: Any) -> ModelTraits:
         has_update=bool(update),
         has_sparse_gradients=any(each.shape.rank and each.shape[0] is None for each in given),
     )
+
+
+def optimizer_state(model: keras.Model) -> list[keras.Variable]:
+    found = (variable for each in optimizers_in_use(model) for variable in each.variables)
+    return list({id(each): each for each in found}.values())
+
+
+def footprint(model: keras.Model) -> Footprint:
+    groups = model.weights, model.trainable_weights, optimizer_state(model)
+    return Footprint(*map(bytes_in, groups))
+
+
+def bytes_in(variables: Iterable[keras.Variable]) -> int:
+    return sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in variables)
 
 
 def written_variables(trace: Any, variables: ReplicaVariables) -> list[keras.Variable]:

@@ -27,9 +27,17 @@ class ReplicaFunction:
     """
 
     def __init__(
-        self, trace: Any, variables: ReplicaVariables, plan: StepPlan, is_cut: bool
+        self,
+        trace: Any,
+        variables: ReplicaVariables,
+        plan: StepPlan,
+        is_cut: bool,
+        xla: bool | None = None,
     ) -> None:
-        """With `is_cut`, XLA takes only the operations that `under_xla.cut` has flagged."""
+        """With `is_cut`, XLA takes only the operations that `under_xla.cut` has flagged.
+
+        Given `xla`, it takes all of the trace or nothing, whatever the plan says.
+        """
         self._variables, rewrites = variables, plan.rewrites.value
 
         def compiled(function: Any) -> Callee:
@@ -38,12 +46,12 @@ class ReplicaFunction:
             jitted = graphs.traced(lambda *each: call([*each, *captured]), specs, jit_compile=True)
             return named_by_content(jitted), jitted.captured_inputs
 
-        if plan.xla.value and not is_cut:
+        if (plan.xla.value and not is_cut) if xla is None else xla:
             self._call, self._captured = compiled(trace)
             return
         members = replaying.working_operations(trace)
         inside = _flagged(members) if plan.xla.value else set(filter(in_update, members))
-        if inside and (plan.xla.value or plan.update.value == "xla"):
+        if inside and xla is None and (plan.xla.value or plan.update.value == "xla"):
             trace = in_regions(trace, inside.__contains__, compiled)
         self._call, self._captured = rewritten(trace, rewrites), trace.captured_inputs
 

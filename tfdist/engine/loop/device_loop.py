@@ -66,6 +66,8 @@ class DeviceLoop:
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
             varying = call_inputs(length, first, last, factors)
+            if last > first:
+                self.prepared.make_ready(step)
             kinds = {kind, *((kind, each) for each in shapes[first:last] if key.compiles_shapes)}
             is_compiled = kinds <= self._have_run
             activity = heartbeat.Activity.STEPS if is_compiled else heartbeat.Activity.OWN_WORK
@@ -160,7 +162,11 @@ class DeviceLoop:
         lengths = None
         if isinstance(block, VaryingBlock):
             lengths = tuple(tuple(spec.shape) for spec in present(block.element_spec))
-        return ShapeKey(plan, count, _UNROLL if unroll and plan.loop.value != "xla" else 1, lengths)
+        if not unroll or plan.loop.value == "xla":
+            return ShapeKey(plan, count, 1, lengths)
+        shares = {end - start for start, end in block.spans}
+        is_balanced = len(shares) == 1 and not count % self._replicas.count and not lengths
+        return ShapeKey(plan, count, _UNROLL, lengths, is_balanced)
 
     @graphs.tracing()
     def _function(self, step: Step, specs: Specs, micro_batches: int, key: ShapeKey) -> Any:

@@ -25,6 +25,7 @@ class ShapeKey(NamedTuple):
     unroll: int
     # For each array, the lengths that all steps have, if they may differ in others.
     lengths: OpenShapes | None = None
+    is_balanced: bool = False  # Whether all replicas run the same programs in an unrolled loop.
 
     @property
     def fused(self) -> bool:
@@ -49,7 +50,7 @@ def run_steps(
     *leaves: tf.Tensor,
 ) -> Tensors:
     """With `key.lengths`, the first leaves say where each array's data end in each step."""
-    plan, count, unroll, lengths = key
+    plan, count, unroll, lengths, is_balanced = key
     ends, leaves = leaves[: len(lengths or ())], leaves[len(lengths or ()) :]
     replicas, devices = variables.replicas, variables.replicas.devices
     owners = replicas.owners(count)
@@ -74,7 +75,7 @@ def run_steps(
         stacked.append(MicroBatch(replica, data, _on(device, own_keys), _on(device, share), start))
     all_factors = [_on(device, factors) for device in devices]
 
-    def body(step: tf.Tensor, collected: list[tf.TensorArray]) -> Any:
+    def body(step: tf.Tensor, collected: list[tf.TensorArray], is_last: bool = True) -> Any:
         with tf.device(HOST):
             begin = step[None]
             end = begin + 1
@@ -105,8 +106,9 @@ def run_steps(
             for m in stacked
         ]
         own_factors = list(map(pick, devices, all_factors))
+        batch_key, is_followed = pick(HOST, batch_keys), is_balanced and not is_last
         outputs = run_step(
-            Work(variables, micro_batches, pick(HOST, batch_keys), batch_rows, own_factors)
+            Work(variables, micro_batches, batch_key, batch_rows, own_factors, is_followed)
         )
         with tf.device(HOST):
             collected = [
@@ -135,8 +137,8 @@ def _repeat(body: Callable[..., Any], device: str, state: Any, last: tf.Tensor, 
 
     def strides(*state: Any) -> Any:
         with tf.device(device):
-            for _ in range(stride):
-                state = body(*state)
+            for turn in range(1, stride + 1):
+                state = body(*state, is_last=turn == stride)
         return state
 
     def room_left(step: tf.Tensor, _: Any) -> tf.Tensor:

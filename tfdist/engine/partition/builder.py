@@ -30,9 +30,8 @@ class Builder:
         self.start = self.cheap(Place.PART, in_groups, self.given(Place.PART, "start"))
         first_array = self.given(Place.PART, 0)
         self.groups = self.cheap(Place.PART, lambda t: in_groups(tf.shape(t)[0]), first_array)
-        self.batch_groups = self.cheap(
-            Place.WHOLE, in_groups, self.given(Place.WHOLE, "batch rows")
-        )
+        rows = self.given(Place.WHOLE, "batch rows", spec=tf.TensorSpec([], tf.int64))
+        self.batch_groups = self.cheap(Place.WHOLE, in_groups, rows)
 
     def add(self, node: Node) -> Value:
         self.nodes.append(node)

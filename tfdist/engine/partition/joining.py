@@ -113,7 +113,9 @@ def _send(
     received = builder.add(
         Node(place, None, [sent], like.op, spec=spec, is_shared=place is Place.SUM)
     )
-    return builder.apply(Place.WHOLE, lambda each: _as(after(each), like), received)
+    whole = builder.apply(Place.WHOLE, lambda each: _as(after(each), like), received)
+    whole.node.spec = tf.TensorSpec(like.shape, like.dtype)
+    return whole
 
 
 def _as(tensor: tf.Tensor, like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:

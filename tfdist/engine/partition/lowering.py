@@ -12,6 +12,7 @@ from tfdist.engine.analysis import effects
 from tfdist.engine.analysis.forms import PARTIAL, VERSIONED, Kind, Take, Takes
 from tfdist.engine.analysis.rows import RowFlow
 from tfdist.engine.analysis.sizes import SHAPE_OPERATIONS
+from tfdist.engine.model_step import FACTORS
 from tfdist.engine.partition import joining, measuring
 from tfdist.engine.partition.builder import Builder
 from tfdist.engine.partition.nodes import Node, Place, Value
@@ -42,12 +43,14 @@ class Lowering:
         self._known: dict[tuple[int, object], Value] = {
             (id(key), Take.PART): builder.given(Place.PART, "key"),
             (id(key), Take.WHOLE): builder.given(Place.WHOLE, "batch key", is_shared=False),
-            (id(factors), Take.WHOLE): builder.given(Place.WHOLE, "factors"),
+            (id(factors), Take.WHOLE): builder.given(Place.WHOLE, "factors", spec=FACTORS),
             **{(id(t), Take.PART): builder.given(Place.PART, at) for at, t in enumerate(leaves)},
         }
         for inner, outer in self._captured.items():
             owner = variables.owner(outer)
-            held = tf.as_dtype(owner.dtype) if owner is not None and is_replicated(owner) else None
+            held = None
+            if owner is not None and is_replicated(owner):
+                held = tf.TensorSpec(owner.shape, owner.dtype)
             self._known[inner, Take.WHOLE] = builder.given(
                 Place.WHOLE, outer, holds_replicated=held
             )

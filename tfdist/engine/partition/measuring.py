@@ -15,7 +15,9 @@ from tfdist.engine.partition.nodes import Place, Value
 def measured(builder: Builder, value: Value, output: tf.Tensor) -> Value:
     """Does to `value` what gave `output`, such as taking the shape."""
     function = {"Size": tf.size, "Rank": lambda t, _: tf.rank(t)}.get(output.op.type, tf.shape)
-    return builder.cheap(value.node.place, lambda each: function(each, output.dtype), value)
+    size = builder.cheap(value.node.place, lambda each: function(each, output.dtype), value)
+    size.node.measures, size.node.spec = True, tf.TensorSpec(output.shape, output.dtype)
+    return size
 
 
 def by_formula(builder: Builder, axes: RowAxes, output: tf.Tensor, form: Form) -> Value | None:

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
 
-from tfdist.engine.analysis import effects, rules
 from tfdist.engine.analysis.axes import RowAxes
 from tfdist.engine.analysis.facts import RowTraits
 from tfdist.engine.analysis.forms import Form, Kind
 from tfdist.engine.analysis.rows import RowFlow
 from tfdist.engine.analysis.sizes import Sizer, traced
 from tfdist.engine.partition.lowering import Lowering
-from tfdist.engine.partition.nodes import Node, Place
+from tfdist.engine.partition.nodes import Place
 from tfdist.engine.partition.schedule import NotDivisibleError, Schedule, needed
 from tfdist.engine.tracing import in_update, scope_of
 from tfdist.engine.variables import ReplicaVariables
 from tfdist.feeds.blocks import Sample
 from tfdist.internals import keras_api
-
-# On a CPU, XLA fuses a large tensor into a concatenation that takes 40 ns an element.
-_LARGEST_PACKED_ON_CPU = 512
 
 
 class DividedProgram:
@@ -37,7 +32,6 @@ class DividedProgram:
     def __init__(
         self, trace: Any, variables: ReplicaVariables, sample: Sample, saves_memory: bool
     ) -> None:
-        largest_packed = _LARGEST_PACKED_ON_CPU if variables.replicas.on_cpu else math.inf
         sizer, kept_whole = Sizer(len(sample.batch[0]), sample.group_size), set[tf.Operation]()
         while True:
             flow = follow_rows(trace, variables, sample, sizer, kept_whole)
@@ -61,9 +55,7 @@ class DividedProgram:
             } - kept_whole
             try:
                 if not more:
-                    self.schedule = Schedule(
-                        lowering.nodes, self.outputs, saves_memory, largest_packed
-                    )
+                    self.schedule = Schedule(lowering.nodes, self.outputs, saves_memory)
                     return
             except NotDivisibleError as error:
                 more = set(error.args)
@@ -77,23 +69,17 @@ class DividedProgram:
             if n.sources and n.sources[0].place is Place.GATHER and n.sources[0].joins_rows
         }
         mixing = (n.operation for n in nodes if n.operation and not joined.isdisjoint(n.sources))
-        heavy = [node.place for node in nodes if _is_heavy(node)]
+        heavy = [node.place for node in nodes if node.is_heavy]
         runs = collections.Counter(
-            n for each in rounds for n in each.part.nodes if _is_heavy(n) and n.place is Place.PART
+            n for each in rounds for n in each.part.nodes if n.is_heavy and n.place is Place.PART
         )
         return RowTraits(
             divides_work=Place.PART in heavy or not (heavy and joined),
             mixing=tuple(dict.fromkeys(each.type for each in mixing if not in_update(each))),
-            exchanges=sum(bool(each.total or each.gathers) for each in rounds),
+            exchanges=sum(bool(each.sums or each.gathers) for each in rounds),
             forward_passes=max(runs.values(), default=1),
             keeps_activations=len(rounds) > 2 and not self.schedule.recomputes,
         )
-
-
-def _is_heavy(node: Node) -> bool:
-    """Whether a node is one of those that do most of a model's work."""
-    kind = node.operation.type if node.operation and node.compute else None
-    return kind in (*rules.HEAVY, *effects.LOOPS)
 
 
 def follow_rows(

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfdist.engine.partition.nodes import Node, Place, Value
-from tfdist.engine.reduction.bucket import Bucket
-from tfdist.engine.tracing import in_update
 
 _EXCHANGES = Place.SUM, Place.GATHER
 _MOST_ROUNDS_TO_RECOMPUTE = 8
@@ -35,7 +33,7 @@ class Stage:
         for node in self.nodes:
             inputs = (values[each] for each in node.inputs)
             outputs = node.compute(*inputs) if node.compute else [handle(node.given)]
-            values |= {Value(node, at): each for at, each in enumerate(outputs)}
+            values |= {Value(node.stands_for or node, at): t for at, t in enumerate(outputs)}
         return [values[each] for each in self.outputs]
 
 
@@ -50,8 +48,7 @@ class Round:
     """
 
     part: Stage = dataclasses.field(default_factory=Stage)
-    total: Node | None = None  # The exchange that sums a bucket.
-    bucket: Bucket | None = None
+    sums: list[Node] = dataclasses.field(default_factory=list)
     gathers: list[Node] = dataclasses.field(default_factory=list)
     lead: Stage = dataclasses.field(default_factory=Stage)
     follower: Stage = dataclasses.field(default_factory=Stage)
@@ -61,13 +58,7 @@ class Round:
 class Schedule:
     """The rounds of one step. Round `n` has the times `2n - 1` and `2n`. The first has no parts."""
 
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        outputs: Sequence[Value],
-        saves_memory: bool,
-        largest_packed: float,
-    ) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Value], saves_memory: bool) -> None:
         """With `saves_memory`, a later stage computes activations again, and none are kept."""
         roots = [node for node in nodes if node.must_run]
         self.nodes = needed(nodes, [*roots, *(each.node for each in outputs)])
@@ -76,7 +67,10 @@ class Schedule:
         self.rounds = [Round() for _ in range(end // 2 + 1)]
         # With many rounds, computing again would take a time that grows with their square.
         self.recomputes = saves_memory and len(self.rounds) <= _MOST_ROUNDS_TO_RECOMPUTE
-        self._add_buckets(largest_packed)
+        for node in self.nodes:
+            if node.place in _EXCHANGES:
+                own = self.rounds[node.time // 2]
+                (own.sums if node.place is Place.SUM else own.gathers).append(node)
         self._places = {node: place for place, node in enumerate(self.nodes)}
         self._alone: set[Node] = set()  # What only the first replica of a worker can compute.
         for node in self.nodes:
@@ -88,6 +82,10 @@ class Schedule:
             self._wanted[each.node.time][each] = None
         for number in reversed(range(len(self.rounds))):
             self._fill(self.rounds[number], 2 * number, roots)
+
+    def stages(self) -> Iterator[Stage]:
+        for each in self.rounds:
+            yield from (each.part, each.lead, each.follower)
 
     def _set_times(self) -> int:
         """Finds the fewest rounds, and then runs each node as late as it can."""
@@ -114,30 +112,6 @@ class Schedule:
                 latest[each] = min(latest[each], node.time)
         return end
 
-    def _add_buckets(self, largest_packed: float) -> None:
-        """All sums of a round travel together."""
-        sums: dict[int, list[Node]] = collections.defaultdict(list)
-        for node in self.nodes:
-            if node.place is Place.SUM:
-                sums[node.time].append(node)
-            elif node.place is Place.GATHER:
-                self.rounds[node.time // 2].gathers.append(node)
-        for time, members in sums.items():
-            bucket = Bucket([each.spec for each in members], largest_packed)
-            parts = [each.inputs[0] for each in members]
-            pack = Node(Place.PART, _spread(bucket.pack), parts, time=time - 1)
-            total = Node(Place.SUM, None, [Value(pack, at) for at in range(len(bucket))], time=time)
-            packed = [Value(total, at) for at in range(len(bucket))]
-            unpack = Node(Place.WHOLE, _spread(bucket.unpack), packed, time=time)
-            for at, each in enumerate(members):
-                each.place, each.compute, each.inputs = (
-                    Place.WHOLE,
-                    lambda t: [t],
-                    [Value(unpack, at)],
-                )
-            self.nodes = [total, unpack, *self.nodes, pack]
-            self.rounds[time // 2].total, self.rounds[time // 2].bucket = total, bucket
-
     def _fill(self, round_: Round, time: int, roots: list[Node]) -> None:
         """Later rounds are filled already, so it is known what they need of this one."""
         own = [node for node in roots if node.time == time]
@@ -145,9 +119,8 @@ class Schedule:
         leads_own = {each for node in own if not node.is_shared for each in node.writes}
 
         def follows(node: Node) -> bool:
-            is_update = node.operation is not None and in_update(node.operation)
             is_possible = node not in self._alone or (
-                (is_update or not node.is_pure) and node.is_shared
+                (node.is_update or not node.is_pure) and node.is_shared
             )
             return (
                 is_possible
@@ -169,10 +142,7 @@ class Schedule:
         round_.lead = self._stage(own, list(self._wanted[time]), leads)
         if round_.follower.nodes:  # XLA may round otherwise in a program that does more.
             rest = self._stage([n for n in own if n not in shared], round_.lead.outputs, leads)
-            written = {each for node in round_.follower.nodes for each in node.writes}
-            if written.isdisjoint(
-                each for node in rest.nodes for each in (*node.reads, *node.writes)
-            ):
+            if self._may_precede(rest, round_.follower):
                 round_.lead, round_.all_follow = rest, True
         if not time:
             return
@@ -183,17 +153,27 @@ class Schedule:
             again = node.is_cheap or (self.recomputes and not node.is_small)
             return node.time == time - 1 or (again and self._can_run(node, time - 1))
 
-        exchanges = filter(None, [round_.total, *round_.gathers])
-        sent = [each for node in exchanges for each in node.inputs]
+        sent = [each for node in (*round_.sums, *round_.gathers) for each in node.inputs]
         checks = [node for node in roots if node.time == time - 1]
         round_.part = self._stage(checks, [*sent, *self._wanted[time - 1]], is_part)
+
+    def _may_precede(self, stage: Stage, other: Stage) -> bool:
+        """Whether `stage` only reads the variables that `other` writes, and before it does."""
+        writes = (node for node in reversed(other.nodes) if node.writes)
+        first = {each: self._places[node] for node in writes for each in node.writes}
+        used = {each for node in other.nodes for each in (*node.reads, *node.writes)}
+        return all(
+            used.isdisjoint(node.writes)
+            and all(self._places[node] < first[each] for each in node.reads if each in first)
+            for node in stage.nodes
+        )
 
     def _copy_writes(self, node: Node, round_: Round) -> None:
         """Where only the lead can write a replicated variable, the others get its new value."""
         for handle in node.inputs:
-            if (dtype := handle.node.holds_replicated) is not None:
+            if (spec := handle.node.holds_replicated) is not None:
                 read = Node(
-                    Place.WHOLE, _reader(dtype), [handle], follows=[], time=node.time, is_pure=False
+                    Place.WHOLE, _reader(spec), [handle], spec=spec, time=node.time, is_pure=False
                 )
                 write = Node(Place.WHOLE, _write, [handle, Value(read)], time=node.time)
                 self._places[read] = len(self._places)
@@ -230,7 +210,7 @@ class Schedule:
             ):
                 raise NotDivisibleError(node.operation)
             inputs[value] = None
-            if not is_argument:
+            if not is_argument and node.place not in _EXCHANGES:
                 self._wanted[node.time][value] = None
 
         for each in outputs:
@@ -253,12 +233,8 @@ def needed(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node in found]
 
 
-def _spread(function: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda *tensors: function(tensors)
-
-
-def _reader(dtype: tf.DType) -> Callable[..., Any]:
-    return lambda handle: [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)]
+def _reader(spec: tf.TensorSpec) -> Callable[..., Any]:
+    return lambda handle: [tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype)]
 
 
 def _write(handle: tf.Tensor, value: tf.Tensor) -> list[tf.Tensor]:

@@ -1,51 +1,76 @@
-"""Packs many tensors into few flat ones, so that one all-reduce moves them all."""
+"""Packs many tensors into few flat ones, so that one exchange moves them all."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+_ALIGNMENT = 16  # Elements. TensorFlow hands out a row that is aligned without copying it.
 
-class Bucket:
-    """A fixed list of tensors, and how they are packed into one flat tensor for each dtype."""
 
-    def __init__(self, specs: Sequence[tf.TensorSpec], largest_packed: float) -> None:
-        """A tensor with more elements than `largest_packed` stays as it is."""
-        self.specs = list(specs)
-        groups: dict[object, list[int]] = {}
-        for index, spec in enumerate(self.specs):
-            small = spec.shape.num_elements() <= largest_packed
-            groups.setdefault(spec.dtype.name if small else index, []).append(index)
-        self._groups = list(groups.values())
+@dataclasses.dataclass(eq=False)
+class Bucket[K]:
+    """Some tensors of one dtype, and how they lie in the one tensor that travels.
 
-    def __len__(self) -> int:
-        return len(self._groups)
+    Attributes:
+        specs: The tensors, by whatever stands for them.
+        shards: If not 0, the packed tensor has so many rows, each with one shard of every tensor.
+    """
 
-    def pack(self, tensors: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
-        """Packs the tensors, with zeros in place of each None."""
-        filled = [
-            tf.zeros(spec.shape, spec.dtype)
-            if tensor is None
-            else tf.ensure_shape(tensor, spec.shape)
-            for tensor, spec in zip(tensors, self.specs, strict=True)
-        ]
-        return [
-            tf.concat([tf.reshape(filled[index], [-1]) for index in group], axis=0)
-            if len(group) > 1
-            else filled[group[0]]
-            for group in self._groups
-        ]
+    specs: dict[K, tf.TensorSpec]
+    shards: int = 0
 
-    def zeros(self) -> list[tf.Tensor]:
-        return self.pack([None] * len(self.specs))
+    def pack(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+        tensors = list(map(tf.ensure_shape, tensors, self._shapes))
+        if self.shards:
+            return tf.concat([as_shards(each, self.shards) for each in tensors], 1)
+        if len(tensors) == 1:
+            return tensors[0]
+        return tf.concat([tf.reshape(each, [-1]) for each in tensors], 0)
 
-    def unpack(self, packed: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        tensors: dict[int, tf.Tensor] = {}
-        for group, flat in zip(self._groups, packed, strict=True):
-            shapes = [self.specs[index].shape for index in group]
-            pieces = (
-                tf.split(flat, [s.num_elements() for s in shapes]) if len(group) > 1 else [flat]
-            )
-            tensors.update(zip(group, map(tf.reshape, pieces, shapes), strict=True))
-        return [tensors[index] for index in range(len(self.specs))]
+    def zeros(self) -> tf.Tensor:
+        return self.pack([tf.zeros(spec.shape, spec.dtype) for spec in self.specs.values()])
+
+    def unpack(self, packed: tf.Tensor) -> dict[K, tf.Tensor]:
+        """The tensors in what `pack` gave, or their shards in one of its rows."""
+        sizes = [shape.num_elements() for shape in self._shapes]
+        lengths = [shard_length(each, self.shards) for each in sizes] if self.shards else sizes
+        pieces = tf.split(packed, lengths, -1) if len(sizes) > 1 else [packed]
+        if not self.shards or packed.shape.rank > 1:
+            pieces = map(from_shards, pieces, self._shapes)
+        return dict(zip(self.specs, pieces, strict=True))
+
+    @property
+    def _shapes(self) -> list[tf.TensorShape]:
+        return [spec.shape for spec in self.specs.values()]
+
+
+def buckets_for[K](
+    specs: Mapping[K, tf.TensorSpec], largest_packed: float, shards: int = 0
+) -> list[Bucket[K]]:
+    """One for each dtype. A tensor with more elements than `largest_packed` gets its own."""
+    buckets: dict[object, Bucket[K]] = {}
+    for key, spec in specs.items():
+        group = spec.dtype.name if spec.shape.num_elements() <= largest_packed else len(buckets)
+        buckets.setdefault(group, Bucket({}, shards)).specs[key] = spec
+    return list(buckets.values())
+
+
+def shard_length(size: int, shards: int) -> int:
+    return -(-size // (shards * _ALIGNMENT)) * _ALIGNMENT
+
+
+def as_shards(tensor: tf.Tensor, shards: int) -> tf.Tensor:
+    """A tensor's elements in so many rows, with zeros at the end."""
+    size = tensor.shape.num_elements()
+    if spare := shards * shard_length(size, shards) - size:
+        tensor = tf.concat([tf.reshape(tensor, [-1]), tf.zeros([spare], tensor.dtype)], 0)
+    return tf.reshape(tensor, [shards, -1])
+
+
+def from_shards(rows: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    if rows.shape.num_elements() > (size := shape.num_elements()):
+        rows = tf.reshape(rows, [-1])[:size]
+    return tf.reshape(rows, shape)
