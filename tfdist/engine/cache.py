@@ -43,10 +43,19 @@ class ModelCache:
     @classmethod
     def of(cls, model: keras.Model) -> ModelCache:
         cache: ModelCache | None = vars(model).get(_ATTRIBUTE)
-        if cache is None or any(map(operator.is_not, cache._compilation, _compilation(model))):
+        if cache is None or not cache._is_for_this_compilation():
             # Held by the model, it goes when the model does. Keras neither tracks nor saves it.
             cache = vars(model)[_ATTRIBUTE] = cls(model)
         return cache
+
+    @staticmethod
+    def single_batches_of(model: Any) -> dict[Any, Any]:
+        """Unlike `of`, this takes a model that has not been checked."""
+        cache: ModelCache | None = getattr(model, "__dict__", {}).get(_ATTRIBUTE)
+        return cache.single_batches if cache and cache._is_for_this_compilation() else {}
+
+    def _is_for_this_compilation(self) -> bool:
+        return all(map(operator.is_, self._compilation, _compilation(self.model)))
 
     def loop(self, options: StepOptions, sample: Sample) -> Loop:
         def key() -> Any:

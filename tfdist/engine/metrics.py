@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.engine.variables import ReplicaScope, ReplicaVariables
-from tfdist.internals import keras_api
+from tfdist.internals import graphs, keras_api
 
 
 class RunningMetrics:
@@ -19,13 +19,14 @@ class RunningMetrics:
     def __init__(self, model: keras.Model, variables: ReplicaVariables) -> None:
         self._model, self._variables = model, variables
         self._state = list({id(v): v for v in model.metrics_variables}.values())
-        self._read, self._clear = self._results, self._clear_others
-        self._reset = self._reset_first
+        self._read: Callable[[], Any] = self._results
+        self._reset, self._clear = self._reset_first, self._clear_others
+        self._names: list[str] = []  # Of the results, in order.
         if not model.run_eagerly and _are_keras_own(model):  # A user's may reset Python values too.
-            self._reset = tf.function(self._reset_first, autograph=False).get_concrete_function()
+            self._reset = graphs.bound(graphs.traced(self._reset_first, []))
         if not model.run_eagerly:
-            self._read = tf.function(self._results, autograph=False).get_concrete_function()
-            self._clear = tf.function(self._clear_others, autograph=False).get_concrete_function()
+            self._read = graphs.bound(graphs.traced(self._results, []))
+            self._clear = graphs.bound(graphs.traced(self._clear_others, []))
 
     def reset(self) -> None:
         self._reset()
@@ -33,7 +34,13 @@ class RunningMetrics:
             self._clear()
 
     def logs(self) -> dict[str, Any]:
-        return as_python(self._read())
+        scalars, others = self._read()
+        numbers = iter(np.asarray(scalars).tolist())
+        if not others:
+            return dict(zip(self._names, numbers, strict=True))
+        return as_python(
+            {name: others[name] if name in others else next(numbers) for name in self._names}
+        )
 
     def place_of_loss(self) -> list[int]:
         """Which of a replica's `values` make up the loss."""
@@ -61,14 +68,24 @@ class RunningMetrics:
             for copy in self._variables.copies(variable)[1:]:
                 copy.assign(tf.zeros(copy.shape, copy.dtype))
 
-    def _results(self) -> dict[str, tf.Tensor]:
+    def _results(self) -> tuple[tf.Tensor, dict[str, Any]]:
+        """Plain numbers come as one tensor, since each fetch from a GPU takes a while."""
         replicas = self._variables.replicas
         own = list(zip(*map(self._variables.copies, self._state), strict=True))
         if not replicas.workers.is_chief:  # A callback on the chief alone may have reset some.
             own = [tuple(map(tf.zeros_like, own[0]))] if own else []
         totals = replicas.total(own)
         with keras.StatelessScope(list(zip(self._state, totals, strict=True))):
-            return dict(self._model.get_metrics_result())
+            results = dict(self._model.get_metrics_result())
+        self._names = list(results)
+        scalars = {name: each for name, each in results.items() if _is_scalar(each)}
+        with tf.device(replicas.data_device(0)):
+            stacked = tf.stack(list(scalars.values()))
+        return stacked, {name: each for name, each in results.items() if name not in scalars}
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and value.shape.rank == 0 and value.dtype == tf.float32
 
 
 def _are_keras_own(model: keras.Model) -> bool:

@@ -89,6 +89,8 @@ def to_transit(array: np.ndarray | tf.Tensor, device: str) -> tf.Tensor:
         if array.dtype.kind in "OUS":
             return tf.constant(array)
         shared = tf.raw_ops.Identity(input=array)  # `tf.constant` would copy it.
+    if device.endswith("CPU:0"):
+        return shared
     with tf.device(device):
         return tf.identity(shared)
 

@@ -187,14 +187,26 @@ class OneBatch(ReadyBatches):
 
     in_memory = True
     steps_per_epoch: int | None = 1
+    _latest: tuple[Cut, Block] | None = None  # For batches of the latest shapes.
 
     def replace(self, batch: Arrays) -> None:
+        if shapes_of(batch) != shapes_of(self._sample):
+            self._widen(shapes_of(batch))
+            self._latest = None
         self._sample, self.batch_size = batch, len(batch[0])
-        self._widen(shapes_of(batch))
 
     def blocks(self, epoch: int, at: Position, cut: Cut) -> Generator[Block | None, None, None]:
         # A step may keep a view of its input, and the caller may refill the array.
-        yield from self._made([[array[None].copy() for array in self._sample]], 0, cut)
+        stack = [array[None].copy() for array in self._sample]
+        if self._latest and self._latest[0] is cut:
+            block = self._latest[1]
+            data = place(self._replicas, block.spans, functools.partial(_rows, stack))
+            yield dataclasses.replace(block, data=data)
+            return
+        for block in self._made([stack], 0, cut):
+            if not isinstance(block, VaryingBlock):  # Its padding may depend on the values.
+                self._latest = cut, dataclasses.replace(block, data=[])
+            yield block
 
     def _capacity(self, shapes: Shapes) -> int:
         return 1

@@ -94,6 +94,12 @@ def flat(function: Any) -> FlatFunction:
     return lambda tensors: function._call_flat(tensors, [])
 
 
+def bound(function: Any, call: FlatFunction | None = None) -> Callable[..., Any]:
+    """Calls a concrete function, or its twin `call`, eagerly and without TensorFlow's checks."""
+    call, captured = call or function.inference_fn.call_preflattened, function.captured_inputs
+    return lambda *tensors: call([*tensors, *captured])
+
+
 def redefined(
     function: Any, edit: Callable[[Any, Mapping[str, str]], None], newly_called: Sequence[Any] = ()
 ) -> FlatFunction:

@@ -146,8 +146,13 @@ class CallContext:
 
 @contextlib.contextmanager
 def begin(
-    model: keras.Model, mode: Mode, micro_batch_size: int | None, seed: int | None
+    model: keras.Model,
+    mode: Mode,
+    micro_batch_size: int | None,
+    seed: int | None,
+    is_repeated: bool = False,
 ) -> Iterator[CallContext]:
+    """With `is_repeated`, a like call has passed the checks that take a look at every variable."""
     check_model(model, mode)
     micro_batch_size = optional_whole_number("micro_batch_size", micro_batch_size)
     caller = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
@@ -155,7 +160,8 @@ def begin(
     with release.postponed(), surroundings, contextlib.ExitStack() as cleanup:
         _surround(surroundings)
         cleanup.enter_context(reusing_memory())
-        check_scope(model, mode, caller)
+        if not is_repeated:
+            check_scope(model, mode, caller)
         cache = ModelCache.of(model)
         workers = cache.replicas.workers
         if workers.count > 1 and workers in _suspended:

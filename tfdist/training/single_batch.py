@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 
 from tfdist.data.examples import present, restructure
 from tfdist.engine.analysis.facts import Mode
@@ -73,15 +73,24 @@ def _batch(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None)
     return batch
 
 
+def _kind(batch: Any) -> object:
+    """A batch's structure, with the dtype and the rank of each array."""
+    if isinstance(batch, np.ndarray):
+        return batch.dtype, batch.ndim
+    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch or ())
+    return type(batch), *((name, _kind(each)) for name, each in items)
+
+
 def _step(model: keras.Model, mode: Mode, batch: Any, limit: int | None, seed: int | None) -> Any:
     """Returns the logs of one step, or its predictions. On a cluster, the chief's batch counts."""
-    with begin(model, mode, limit, seed) as call:
+    key = mode, limit, _kind(batch)
+    with begin(model, mode, limit, seed, key in ModelCache.single_batches_of(model)) as call:
         if call.workers.count > 1:
             call.check_agreement()
             follow_chief(model, call.workers)
             batch = restructure(batch, call.workers.broadcast(present(batch)))
-        kind = tf.nest.map_structure(lambda a: None if a is None else (a.dtype, a.ndim), batch)
-        kept, key = ModelCache.of(model).single_batches, (mode, limit, repr(kind))
+            key = mode, limit, _kind(batch)
+        kept = ModelCache.of(model).single_batches
         experience = Experience.of(model)
         if key not in kept:
             feed = OneBatch(call.replicas, batch)

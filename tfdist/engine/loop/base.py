@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from tfdist.common.seeds import mix
 from tfdist.engine.compiler.ahead import Job
 from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep
-from tfdist.feeds.blocks import Block, Tensors
+from tfdist.feeds.blocks import Block, Tensors, to_transit
 from tfdist.feeds.shapes import Padding
 
 HOST = "CPU:0"
@@ -39,13 +40,27 @@ class Loop(Protocol):
         """Jobs that prepare for blocks like `outline`, which has no data."""
 
 
-def call_inputs(steps: int, first: int, last: int, factors: np.ndarray | None) -> Tensors:
+def call_inputs(
+    steps: int, first: int, last: int, factors: np.ndarray | None, device: str = HOST
+) -> Tensors:
     """What differs between the calls on one block of `steps` steps."""
+    bounds = [_number(first, device), _number(last, device)]
+    if factors is None:
+        return [*bounds, _ones(steps, device)]
     padded = np.ones((steps, 2), np.float32)
-    if factors is not None:
-        padded[first:last] = factors
-    with tf.device(HOST):
-        return [tf.constant(first), tf.constant(last), tf.constant(padded)]
+    padded[first:last] = factors
+    return [*bounds, to_transit(padded, device)]
+
+
+# A call for each step would spend more time on sending these than on a small model.
+@functools.lru_cache(1 << 13)
+def _number(value: int, device: str) -> tf.Tensor:
+    return to_transit(np.array(value, np.int64), device)
+
+
+@functools.lru_cache(16)
+def _ones(steps: int, device: str) -> tf.Tensor:
+    return to_transit(np.ones((steps, 2), np.float32), device)
 
 
 def step_keys(seed: int, position: int, steps: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from tfdist.engine.loop.graph import ShapeKey, run_steps
 from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep, Specs
 from tfdist.engine.step import MicroBatch, Step, Work
-from tfdist.feeds.blocks import Block, Tensors, on_zeros, transit_specs
+from tfdist.feeds.blocks import Block, Tensors, on_zeros, to_transit, transit_specs
 from tfdist.feeds.ready import VaryingBlock, varies
 from tfdist.feeds.shapes import Padding
 from tfdist.internals import graphs
@@ -39,6 +40,7 @@ class DeviceLoop:
         follows_format_1 = prepared.options.follows_format_1
         self.padding: Padding | None = None if follows_format_1 else PaddingProbe(prepared)
         self._traces: dict[Any, Any] = {}
+        self._latest: tuple[ShapeKey, tuple[object, object], Step, Any] | None = None
         self._have_run: set[Any] = set()
         self._compiled = release.shapes_of(self)
         # The shapes of all rows so far. None once the model has failed on an unknown length.
@@ -53,25 +55,27 @@ class DeviceLoop:
         if data and length > data[0].shape[0]:
             with tf.device(self._replicas.devices[0]):
                 data = [_padded(leaf, length) for leaf in data]
-        keys = step_keys(seed, position, length)
         shapes = block.shapes if isinstance(block, VaryingBlock) else []
-        with tf.device(HOST):
-            ends = map(tf.constant, zip(*shapes, strict=True)) if key.lengths else ()
-            constant = [tf.constant(keys), tf.constant(block.spans), *ends, *data]
-        specs, step = self._step_for(block, data, plan)
-        function = self._function(step, specs, len(block.data), key)
+        device = self._replicas.devices[0] if key.fused else None
+        arrays = step_keys(seed, position, length), np.array(block.spans, np.int64)
+        ends = (np.array(each, np.int32) for each in zip(*shapes, strict=True) if key.lengths)
+        constant = [
+            *(to_transit(each, device or HOST) for each in arrays),
+            *map(_host, ends),
+            *data,
+        ]
+        step, function = self._call_for(block, data, key)
         kind = _kind(key, block)
         if key.compiles_shapes and self._replicas.on_cpu:
             self._compiled.update(shapes or [tuple(tuple(leaf.shape[1:]) for leaf in data)])
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
-            varying = call_inputs(length, first, last, factors)
+            varying = call_inputs(length, first, last, factors, device or HOST)
             if last > first:
                 self.prepared.make_ready(step)
             kinds = {kind, *((kind, each) for each in shapes[first:last] if key.compiles_shapes)}
             is_compiled = kinds <= self._have_run
             activity = heartbeat.Activity.STEPS if is_compiled else heartbeat.Activity.OWN_WORK
-            device = self._replicas.devices[0] if key.fused else None
             with tf.device(device), heartbeat.doing(activity):
                 try:
                     outputs: Tensors = function(*varying, *constant)
@@ -106,6 +110,18 @@ class DeviceLoop:
                 yield self._rehearsal(step, block, data)
         if self.prepared.options.mode != "predict":
             yield functools.partial(self.bind(block, plan, 0, 0, long_calls), 0, 0, None)
+
+    def _call_for(self, block: Block, data: Tensors, key: ShapeKey) -> tuple[Step, Any]:
+        """A loop over `train_on_batch` asks for the same one each time."""
+        asked = block.element_spec, block.spans
+        if (
+            self._latest is None
+            or self._latest[0] != key
+            or any(map(is_not, self._latest[1], asked))
+        ):
+            specs, step = self._step_for(block, data, key.plan)
+            self._latest = key, asked, step, self._function(step, specs, len(block.data), key)
+        return self._latest[2:]
 
     def _raise_cause(self, step: Step, key: ShapeKey, inputs: Tensors) -> None:
         """Repeats failed steps stage by stage from Python, where an error cannot be hidden."""
@@ -176,22 +192,26 @@ class DeviceLoop:
         if (kind := (key, specs)) not in self._traces:
             function = tf.function(loop, autograph=False, jit_compile=key.fused)
             trace = function.get_concrete_function(
-                tf.TensorSpec([], tf.int32),
-                tf.TensorSpec([], tf.int32),
+                tf.TensorSpec([], tf.int64),
+                tf.TensorSpec([], tf.int64),
                 tf.TensorSpec([None, 2], tf.float32),
                 tf.TensorSpec([None, 2], tf.int64),
-                tf.TensorSpec([key.micro_batches, 2], tf.int32),
+                tf.TensorSpec([key.micro_batches, 2], tf.int64),
                 *(tf.TensorSpec([None, len(each)], tf.int32) for each in key.lengths or ()),
                 *(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs * micro_batches),
             )
-            call = named_by_content(trace) if key.fused else graphs.flat(trace)
-            self._traces[kind] = lambda *tensors: call([*tensors, *trace.captured_inputs])
+            self._traces[kind] = graphs.bound(trace, named_by_content(trace) if key.fused else None)
         return self._traces[kind]
 
 
 def _kind(key: ShapeKey, block: Block) -> Any:
     """What blocks have in common that share compiled code."""
     return key, (block.spans[0], block.spans[-1]) if key.compiles_shapes else None
+
+
+def _host(array: np.ndarray) -> tf.Tensor:
+    with tf.device(HOST):
+        return tf.constant(array)
 
 
 def _on_first_step(device: str, function: Callable[..., Any], data: Tensors) -> None:

@@ -62,6 +62,7 @@ def run_steps(
         return _on(device, tf.cast(count, tf.int64)) if plan.xla.value else count
 
     with tf.device(HOST):
+        first, last, spans = (tf.cast(each, tf.int32) for each in (first, last, spans))
         batch_rows, batch_keys = [number(d, spans[-1, 1]) for d in devices], tf.add(keys, [1, 0])
     stacked = []
     for slot, (index, replica) in enumerate(owners.items()):

@@ -91,7 +91,7 @@ class TpuLoop:
             of_a_batch = tuple(tf.TensorSpec([rows, *t.shape[2:]], t.dtype) for t in leaves)
             self._step = self.prepared.step(of_a_batch, self._plan)
             function = tf.function(functools.partial(self._loop, seating), autograph=False)
-            number, factors = tf.TensorSpec([], tf.int32), tf.TensorSpec([None, 2])
+            number, factors = tf.TensorSpec([], tf.int64), tf.TensorSpec([None, 2])
             self._traces[key] = function.get_concrete_function(number, number, factors, *specs)
         return self._traces[key]
 
@@ -122,6 +122,7 @@ class TpuLoop:
         keys: tf.Tensor,
         seats: list[list[Any]],
     ) -> Tensors:
+        first, last = tf.cast(first, tf.int32), tf.cast(last, tf.int32)
         on_core = tf.autograph.experimental.do_not_convert(
             lambda *inputs: self._on_core(seating, *inputs)
         )
