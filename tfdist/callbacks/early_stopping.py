@@ -15,16 +15,25 @@ from tfdist.training.hooks import RunFacts
 
 
 class EarlyStopping(keras.callbacks.EarlyStopping):
-    """Keras's `EarlyStopping`, with its arguments, and these differences.
+    """Stops when a monitored value no longer improves, and restores the best weights.
 
-    The best weights come back by default. Epochs that begin during a `Warmup` use up no patience,
-    though one of them can be the best. A monitor that does not exist is an error.
+    It takes the arguments of Keras's `EarlyStopping`, and two more. Epochs that begin during a
+    `Warmup` use up no patience, though one of them can be the best.
 
     Args:
-        patience: By default 0, but without limit where there is a `target` or `max_seconds`.
+        monitor: The name of the logged value to watch. One that does not exist is an error.
+        min_delta: The least change that counts as an improvement.
+        patience: How many epochs without improvement end training. By default 0, but without limit
+            where there is a `target` or `max_seconds`.
+        verbose: With 1, it says when it stops and which weights it restores.
+        mode: Whether the value should fall ("min") or rise ("max"). "auto" asks the metric.
+        baseline: A value that an epoch must beat for the patience to start anew.
+        restore_best_weights: Whether the model ends with the weights of its best epoch. Unlike in
+            Keras, that is the default.
+        start_from_epoch: How many epochs pass before it begins to watch.
         target: Also stops once the monitored value is at least this good.
-        max_seconds: Also stops after so much training time, in mid-epoch if need be. The time of a
-            run that is resumed counts on.
+        max_seconds: Also stops after so much training time, in mid-epoch if need be. A resumed run
+            counts the time that it had used before.
     """
 
     needs_every_step = False

@@ -64,16 +64,23 @@ def get_strategy(name: str = "auto") -> tf.distribute.Strategy:
 
 
 def one_device(device: str | None = None) -> tf.distribute.OneDeviceStrategy:
-    """A strategy on `device`, such as "cpu" or "gpu:1". By default the first GPU, or the CPU."""
+    """Returns a strategy that runs on one device.
+
+    Args:
+        device: Its name, such as "cpu" or "gpu:1". By default the first GPU, or else the CPU.
+    """
     name = best_devices()[0] if device is None else named_device("device", device)
     return unused.offer(tf.distribute.OneDeviceStrategy(name))
 
 
 def mirrored(devices: int | Sequence[str] | None = None) -> tf.distribute.MirroredStrategy:
-    """A strategy with a replica on each of `devices`: a count, a list of names, or all by default.
+    """Returns a strategy with a replica on each of several devices of this machine.
 
     Separate GPUs reduce with NCCL, once a trial has shown that it works. Otherwise the first device
     sums. Unlike TensorFlow's default, both work for any number of strategies in one process.
+
+    Args:
+        devices: A count, or a list of names. By default every GPU, or else every CPU device.
     """
     names = _choose(devices)
     prepare_split_gpus()

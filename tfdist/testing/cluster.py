@@ -21,9 +21,18 @@ def run_on_cluster[T](
     devices_per_worker: int = 1,
     timeout: float = 600,
 ) -> list[T]:
-    """Calls `function(*arguments)` in each of `workers` new processes, and returns their results.
+    """Calls `function(*arguments)` in each of several new processes, which form a cluster.
 
-    There, `tfdist.get_strategy()` gives the cluster's strategy. The function may be a closure.
+    Args:
+        function: What each worker runs. It may be a closure. Inside it, `tfdist.get_strategy()`
+            gives the cluster's strategy.
+        *arguments: Passed to `function`.
+        workers: How many processes to start.
+        devices_per_worker: How many virtual devices each of them has.
+        timeout: The most seconds that they may take.
+
+    Returns:
+        What `function` returned on each worker, the chief's first.
 
     Raises:
         RuntimeError: A worker failed. The message has its last lines and its stack.

@@ -28,14 +28,21 @@ def assert_trains_the_same(
 ) -> None:
     """Trains a model from `build_model` with Keras on one device and with tfdist, and compares.
 
-    A model that draws random numbers or has BatchNorm cannot match Keras. For that, tfdist on one
-    replica is the reference, with the same `micro_batch_size`. Rows come unshuffled. Use SGD: Adam
-    magnifies rounding errors. This calls `keras.utils.set_random_seed`.
+    A model that draws random numbers or has BatchNorm cannot match Keras, and neither can a run
+    with an augmented pipeline, a `Warmup` or a `Checkpoint`. For those, tfdist on one replica is
+    the reference, with the same `micro_batch_size`. Rows come unshuffled. Use SGD: Adam magnifies
+    rounding errors. This calls `keras.utils.set_random_seed`.
 
     Args:
         build_model: Returns a new, compiled model.
         x: Data that comes in the same order each time it is read.
-        fit_options: Passed on to `tfdist.fit`.
+        y: The targets, if `x` is arrays.
+        replicas: How many replicas tfdist trains on. So many devices must exist.
+        atol: The tolerance, both absolute and relative.
+        **fit_options: Passed on to `tfdist.fit`.
+
+    Raises:
+        AssertionError: A weight or a logged value differs. The message names the first.
     """
     whole_number("replicas", replicas, minimum=2)
     if isinstance(x, Iterator):

@@ -49,16 +49,38 @@ def fit(
 ) -> keras.callbacks.History:
     """Trains `model` on the strategy in whose scope it was built, as one device would.
 
-    The arguments not listed here are those of `keras.Model.fit`. Batch sizes are global.
+    It takes the arguments of `keras.Model.fit`, in the same order, and two more.
 
     Args:
-        x: A `Pipeline`, arrays, a `tf.data.Dataset`, a `PyDataset` or a generator.
+        model: A Keras model that was built and compiled in a strategy's scope.
+        x: A `Pipeline`, arrays, a `tf.data.Dataset`, a `PyDataset`, a Grain dataset or a generator.
+            An array may also be a DataFrame, a SciPy matrix, or a ragged or sparse tensor.
+        y: The targets, if `x` is arrays. Other inputs bring their own.
+        batch_size: The rows in a step, over all replicas; by default 32. Only arrays need it.
+        epochs: The epoch at whose end training stops.
+        verbose: 0 prints nothing, 1 or "auto" a progress bar, and 2 a line for each epoch.
+        callbacks: A list of Keras's callbacks, tfdist's or your own.
+        validation_split: The share of the arrays, from their end, to hold out for validation.
+        validation_data: What to evaluate after an epoch: `(x, y)`, `(x, y, sample_weight)`, or
+            another input that `x` may be. It takes the place of `validation_split`.
+        shuffle: Whether arrays come in a new order in each epoch.
+        class_weight: A weight in the loss for each class, by its id.
+        sample_weight: A weight in the loss for each row of the arrays.
+        initial_epoch: How many epochs count as done already.
+        steps_per_epoch: The steps in an epoch; by default, one pass over the data. The next epoch
+            carries on through the data, and starts it again where it ends.
+        validation_steps: How many batches of `validation_data` to evaluate; by default all.
+        validation_batch_size: The batch size for validation arrays; by default that of training.
+        validation_freq: Validates after every so many epochs, or after each epoch in a list.
         micro_batch_size: The most rows that a replica takes at once; by default its share of a
             batch. Setting it bounds memory, and makes Dropout and BatchNorm give the same result
             on any number of replicas.
-        seed: Keys the random layers and the order of arrays. By default it follows
+        seed: Seeds the random layers and the order of arrays. By default it follows
             `keras.utils.set_random_seed`. A `Pipeline` has its own seed for its order. A further
             `fit` on the same model goes on with new orders and new noise.
+
+    Returns:
+        Keras's `History`, which is the same on every worker.
     """
     whole_number("epochs", epochs, minimum=0)
     whole_number("initial_epoch", initial_epoch, minimum=0)
@@ -126,7 +148,25 @@ def evaluate(
     micro_batch_size: int | None = None,
     seed: int | None = None,
 ) -> Any:
-    """Returns the loss and metrics as `keras.Model.evaluate` does. Each row counts once."""
+    """Computes the loss and the metrics as `keras.Model.evaluate` does. Each row counts once.
+
+    Args:
+        model: A Keras model that was built and compiled in a strategy's scope.
+        x: Any input that `fit` takes.
+        y: The targets, if `x` is arrays.
+        batch_size: The rows in a step, over all replicas; by default 32. Only arrays need it.
+        verbose: 0 prints nothing, 1 or "auto" a progress bar, and 2 a single line.
+        sample_weight: A weight for each row of the arrays.
+        steps: How many batches to evaluate; by default all.
+        callbacks: A list of Keras callbacks.
+        return_dict: Whether to return the results by name.
+        micro_batch_size: The most rows that a replica takes at once; by default its share of a
+            batch.
+        seed: Seeds the layers that draw random numbers outside training too.
+
+    Returns:
+        The loss, or a list of the loss and the metrics, or with `return_dict` a dict of them.
+    """
     with begin(model, "test", micro_batch_size, seed) as call:
         feed = call.feed(
             (x, y, sample_weight),
@@ -151,7 +191,23 @@ def predict(
     micro_batch_size: int | None = None,
     seed: int | None = None,
 ) -> Any:
-    """Returns the model's outputs as NumPy arrays, in source order even for a shuffled pipeline."""
+    """Computes the model's outputs as `keras.Model.predict` does.
+
+    Args:
+        model: A Keras model that was built in a strategy's scope.
+        x: Any input that `fit` takes.
+        batch_size: The rows in a step, over all replicas; by default 32. Only arrays need it.
+        verbose: 0 prints nothing, 1 or "auto" a progress bar, and 2 a single line.
+        steps: How many batches to predict; by default all.
+        callbacks: A list of Keras callbacks.
+        micro_batch_size: The most rows that a replica takes at once; by default its share of a
+            batch.
+        seed: Seeds the layers that draw random numbers outside training too.
+
+    Returns:
+        The outputs as NumPy arrays, in source order even for a shuffled pipeline. Every worker
+            gets all of them.
+    """
     with begin(model, "predict", micro_batch_size, seed) as call:
         feed = call.feed(
             (x, None, None),
@@ -173,8 +229,16 @@ def predict(
 def explain(model: keras.Model, x: Any, y: Any = None, **fit_options: Any) -> StepPlan:
     """Prints and returns the plan by which `fit` would train `model`, and trains nothing.
 
-    It takes the arguments of `fit`. With `verbose=0` it prints nothing. On a cluster every worker
-    must call it, and only the chief prints.
+    On a cluster every worker must call it, and only the chief prints.
+
+    Args:
+        model: A Keras model that was built and compiled in a strategy's scope.
+        x: Any input that `fit` takes.
+        y: The targets, if `x` is arrays.
+        **fit_options: Further arguments of `fit`. With `verbose=0` it prints nothing.
+
+    Returns:
+        The plan. Each of its attributes has a `value` and a `reason`.
     """
     given = inspect.signature(fit).bind(model, x, y, **fit_options).arguments
     option = (hub.preprocessed(given) if hub.task_class(model) else given).get

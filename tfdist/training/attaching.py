@@ -30,8 +30,9 @@ def attach[M: keras.Model](
     is loaded from its file, or cloned from it, is plain Keras again.
 
     Args:
-        micro_batch_size: The default for that argument of each method.
-        seed: The default for that argument of each method.
+        model: A Keras model that was built in a strategy's scope.
+        micro_batch_size: The default for that argument of each of the six methods.
+        seed: The default for that argument of each of the six methods.
     """
     check_model(model, "predict")
     defaults = {

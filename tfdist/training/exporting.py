@@ -18,9 +18,16 @@ KERAS_FILE = "model.keras"
 
 
 def export(model: keras.Model, directory: str | os.PathLike[str] | None = None) -> str:
-    """The chief writes a SavedModel into `directory`, and "model.keras" beside its files.
+    """Writes a SavedModel into `directory`, and "model.keras" beside its files.
 
-    Returns the folder. By default it is the platform's.
+    Both load without tfdist. Only the chief writes, and it replaces an earlier export there.
+
+    Args:
+        model: A built Keras model.
+        directory: A local or remote folder. By default it is the platform's folder for models.
+
+    Returns:
+        The folder.
     """
     folder = storage.folder_path(platforms.folder_or(platforms.folders().model, directory))
     if not isinstance(model, keras.Model) or not model.built:

@@ -47,13 +47,18 @@ def advise(
 ) -> Advice:
     """Measures the ways to train a model here, and says which is fastest and what limits it.
 
+    The trials run in another process, so call it before anything uses the GPU.
+
     Args:
         build_model: Makes and compiles a new model on each call.
         data: A `Pipeline`, `(x, y)`, a `tf.data.Dataset` or a `PyDataset`.
-        batch_size: The global one, for arrays.
-        epochs: How many you plan. With it, the time to compile counts too.
+        batch_size: The rows in a step, over all replicas. Only arrays need it.
+        epochs: How many epochs you plan. With it, the time to compile counts too.
         max_seconds: Trials that do not fit into this time are left out, and named.
         verbose: Whether to print the report.
+
+    Returns:
+        The findings. `advice.best.build(build_model)` builds the model on the fastest set-up.
     """
     if isinstance(build_model, keras.Layer) or not callable(build_model):
         raise TypeError(
