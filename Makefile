@@ -22,7 +22,7 @@ define environment
 	{ echo "$(1) does not hold Python $(2). Remove that folder, and try again." >&2; exit 1; };; esac
 endef
 
-.PHONY: demo test test-all test-oldest lint benchmark lock
+.PHONY: demo test test-all test-oldest lint docs chart benchmark lock
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python -m recipes.classify $(ARGS)
@@ -43,6 +43,14 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds the manual into site/. A broken link or a faulty docstring fails it.
+docs: $(VENV)/.installed-dev
+	$(BIN)/zensical build --clean --strict
+
+# Redraws the README's chart from the README's table.
+chart: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.chart
 
 benchmark: $(VENV)/.installed-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -4,13 +4,17 @@ import doctest
 import functools
 import inspect
 import re
+from xml.etree import ElementTree
 
 import pytest
 
 import tfdist
+from benchmarks import chart
+from tests.pages import DOCS, assert_shows
 from tests.support import ROOT
 
-REFERENCE = ROOT / "docs" / "api.md"
+REFERENCE = DOCS / "api.md"
+PARTLY_DESCRIBED = ("data.", "predict_batches", "virtual_devices")
 
 
 def test_the_references_examples_give_what_they_show(tmp_path, monkeypatch):
@@ -19,27 +23,67 @@ def test_the_references_examples_give_what_they_show(tmp_path, monkeypatch):
     assert result.attempted and not result.failed
 
 
-def test_the_reference_has_every_public_name_with_its_signature():
-    text = REFERENCE.read_text()
-    listed = dict(re.findall(r"^- `([\w.]+)(\(.*\))`", text, re.M))
-    public = {name for name in tfdist.__all__ if callable(getattr(tfdist, name))}
+def public_names():
+    names = [name for name in tfdist.__all__ if callable(getattr(tfdist, name))]
     for part in ("callbacks", "data", "testing"):
-        public |= {f"{part}.{name}" for name in getattr(tfdist, part).__all__}
-    methods = {name for name, _ in inspect.getmembers(tfdist.data.Pipeline, inspect.isfunction)}
-    public |= {
-        f"Pipeline.{name}" for name in methods - {"steps", "reader", "replace"} if name[0] != "_"
-    }
-    assert public - listed.keys() == {"data.Pipeline", "data.Audit"}  # Users do not make these.
+        names += [f"{part}.{name}" for name in getattr(tfdist, part).__all__]
+    return names
 
-    for name, shown in listed.items():
-        path = name.replace("Pipeline.", "data.Pipeline.").split(".")
-        parameters = inspect.signature(functools.reduce(getattr, path, tfdist)).parameters.values()
-        bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
-        assert shown.replace('"', "'") == str(inspect.Signature(bare)), name
+
+def public_methods():
+    methods = {name for name, _ in inspect.getmembers(tfdist.data.Pipeline, inspect.isfunction)}
+    return sorted(name for name in methods - {"steps", "reader", "replace"} if name[0] != "_")
+
+
+def test_the_reference_has_every_public_name():
+    text = REFERENCE.read_text()
+    assert set(re.findall(r"^::: tfdist\.(.*)", text, re.M)) >= set(public_names())
+    members = re.search(r"::: tfdist.data.Pipeline.*?members: \[(.*?)\]", text, re.S)[1]
+    assert set(re.findall(r"\w+", members)) >= set(public_methods())
+
+
+def test_docstrings_describe_every_argument():
+    names = {*public_names(), *(f"data.Pipeline.{name}" for name in public_methods())}
+    names -= {"data.Pipeline", "data.Audit"}  # Users do not make these.
+    names = {name for name in names if not name.startswith(PARTLY_DESCRIBED)}
+    missing = []
+    for name in sorted({*names, "callbacks.ProgressPlot.compare"}):
+        function = functools.reduce(getattr, name.split("."), tfdist)
+        described = re.findall(r"^    \**(\w+): ", inspect.getdoc(function), re.M)
+        arguments = inspect.signature(function).parameters.keys() - {"self"}
+        missing += [f"{name}({each})" for each in arguments.difference(described)]
+    assert not missing
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r'"([\w/-]+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert {DOCS / each for each in listed} == set(DOCS.rglob("*.md"))
+
+
+def test_the_chart_shows_the_readmes_table():
+    """If it does not, run `make chart`."""
+    peers, workloads = chart.read_table((ROOT / "README.md").read_text())
+    texts = [each.text for each in ElementTree.parse(chart.CHART).iterfind(".//{*}text")]
+    cells = [row[column] for column in range(len(peers)) for row in workloads.values()]
+    wanted = [*workloads, *cells, *peers]
+    assert texts[-len(wanted) :] == wanted
+
+
+def test_the_chart_refuses_a_cell_that_is_not_one_figure():
+    with pytest.raises(ValueError, match="is not valid"):
+        chart.ratio(f"0.9{chart.TIMES}, 0.7{chart.TIMES}")
+
+
+def test_a_page_must_show_what_is_printed():
+    printed = "Epoch 1/2\nloss 0.151 in /tmp/run\ndone"
+    assert_shows("Epoch 1/2\n...\nloss 0.150 in .../run", printed)
+    for wrong in ("Epoch 1/3", "loss 0.2 in ...", "done\nEpoch 1/2"):
+        with pytest.raises(AssertionError):
+            assert_shows(wrong, printed)
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))], ids=lambda p: p.name
+    "page", sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")]), ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
