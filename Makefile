@@ -44,7 +44,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Builds the manual into site/. A broken link or a faulty docstring fails it.
+# Builds the manual into site/. A broken link or a name that does not exist fails it.
 docs: $(VENV)/.installed-dev
 	$(BIN)/zensical build --clean --strict
 

@@ -46,13 +46,14 @@ def test_docstrings_describe_every_argument():
     names = {*public_names(), *(f"data.Pipeline.{name}" for name in public_methods())}
     names -= {"data.Pipeline", "data.Audit"}  # Users do not make these.
     names = {name for name in names if not name.startswith(PARTLY_DESCRIBED)}
-    missing = []
+    wrong = []
     for name in sorted({*names, "callbacks.ProgressPlot.compare"}):
         function = functools.reduce(getattr, name.split("."), tfdist)
-        described = re.findall(r"^    \**(\w+): ", inspect.getdoc(function), re.M)
+        section = inspect.getdoc(function).partition("Args:\n")[2].partition("\n\n")[0]
+        described = set(re.findall(r"^    \**(\w+): ", section, re.M))
         arguments = inspect.signature(function).parameters.keys() - {"self"}
-        missing += [f"{name}({each})" for each in arguments.difference(described)]
-    assert not missing
+        wrong += [f"{name}({each})" for each in arguments ^ described]
+    assert not wrong
 
 
 def test_the_site_lists_every_page():
@@ -90,5 +91,5 @@ def test_links_lead_somewhere(page):
         other = page.parent / target if target else page
         assert other.exists(), target
         if anchor:
-            titles = re.findall(r"^#+ (.*)", other.read_text(), re.M)
+            titles = re.findall(r"^#+ \[?([^]\n]*)", other.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
