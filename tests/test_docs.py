@@ -2,6 +2,7 @@
 
 import doctest
 import functools
+import importlib
 import inspect
 import re
 from xml.etree import ElementTree
@@ -9,7 +10,6 @@ from xml.etree import ElementTree
 import pytest
 
 import tfdist
-from benchmarks import chart
 from tests.pages import DOCS, assert_shows
 from tests.support import ROOT
 
@@ -61,7 +61,13 @@ def test_the_site_lists_every_page():
     assert {DOCS / each for each in listed} == set(DOCS.rglob("*.md"))
 
 
-def test_the_chart_shows_the_readmes_table():
+@pytest.fixture
+def chart():
+    pytest.importorskip("matplotlib")
+    return importlib.import_module("benchmarks.chart")
+
+
+def test_the_chart_shows_the_readmes_table(chart):
     """If it does not, run `make chart`."""
     peers, workloads = chart.read_table((ROOT / "README.md").read_text())
     texts = [each.text for each in ElementTree.parse(chart.CHART).iterfind(".//{*}text")]
@@ -70,7 +76,7 @@ def test_the_chart_shows_the_readmes_table():
     assert texts[-len(wanted) :] == wanted
 
 
-def test_the_chart_refuses_a_cell_that_is_not_one_figure():
+def test_the_chart_refuses_a_cell_that_is_not_one_figure(chart):
     with pytest.raises(ValueError, match="is not valid"):
         chart.ratio(f"0.9{chart.TIMES}, 0.7{chart.TIMES}")
 

@@ -11,6 +11,7 @@ import pytest
 from tests.pages import DOCS, assert_shows, blocks
 from tests.support import ROOT
 
+pytest.importorskip("matplotlib")
 pytestmark = pytest.mark.processes
 
 PAGE = (DOCS / "tutorial.md").read_text()
