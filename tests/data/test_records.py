@@ -11,8 +11,7 @@ import tensorflow_datasets as tfds
 from tests.data.support import batches, in_order, prepare_tfds, write_records
 from tests.support import assert_close, integers
 from tfdist.data import BadFileError, from_tfds, from_tfrecords
-from tfdist.data.builders import tfrecords
-from tfdist.data.files import storage
+from tfdist.data.files import record_file
 
 RECORDS = [bytes([n]) * (n * 37 % 100) + b"\0" for n in range(1, 64)] + [b""]
 
@@ -39,8 +38,8 @@ def test_the_index_is_built_once_for_each_version_of_a_file(tmp_path, monkeypatc
     monkeypatch.setenv("TFDIST_CACHE_DIR", str(tmp_path / "cache"))
     from_tfrecords(path, 4)
     with monkeypatch.context() as patch:
-        patch.delattr(tfrecords, "_write_index")
-        patch.delattr(tfrecords, "_unpack")
+        patch.delattr(record_file, "_write_index")
+        patch.delattr(record_file, "_unpack")
         assert from_tfrecords(path, 4).num_rows == 64
     write_records(path, RECORDS[:5], "GZIP")
     assert in_order(from_tfrecords(path, 4)).tolist() == RECORDS[:5]
@@ -54,8 +53,9 @@ def test_the_index_is_built_once_for_each_version_of_a_file(tmp_path, monkeypatc
 def test_a_shard_reads_its_own_bytes(tmp_path, monkeypatch):
     pipeline = from_tfrecords(write_records(tmp_path / "a", [bytes(984)] * 400), 40)
     dataset, sizes, pread = pipeline.dataset(0, 1, 4), [], os.pread
-    monkeypatch.setattr(storage.os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
-    assert sum(map(len, dataset)) == 100 and sum(sizes) == 100 * 1000
+    monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
+    assert sum(map(len, dataset)) == 100
+    assert sum(sizes) == 100 * 1000 - 16 * len(sizes)  # Only neighbours have frames between them.
 
 
 def flip(content, at):

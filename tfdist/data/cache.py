@@ -37,6 +37,9 @@ class Cached(Derived):
     def over(self, parent: Source) -> Source:
         return Cached(parent, self._max_bytes)
 
+    def fetch(self, rows: Indices) -> object:
+        return self.parent.fetch(rows[[row not in self._kept for row in rows.tolist()]])
+
     def load(self, rows: Indices, draws: Draws) -> Any:
         examples = list(map(self._kept.get, rows.tolist()))
         missing = np.flatnonzero([example is None for example in examples])

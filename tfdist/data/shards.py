@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import abc
-import itertools
 import os
 from collections.abc import Sequence
 
@@ -12,7 +10,7 @@ import numpy as np
 from tfdist.data.bad_files import BadFiles
 from tfdist.data.examples import objects
 from tfdist.data.permutation import Indices
-from tfdist.data.source import Columns, Draws, Source, checksum_of
+from tfdist.data.source import Columns, Source, checksum_of
 
 
 class ShardedSource(Source):
@@ -26,19 +24,6 @@ class ShardedSource(Source):
             raise ValueError(
                 f"The data is empty: {paths[0]} holds no record, nor does any other file."
             )
-
-    @abc.abstractmethod
-    def read_shard(self, shard: int, records: Indices) -> np.ndarray: ...
-
-    def load(self, rows: Indices, draws: Draws) -> np.ndarray:
-        shards = self._shards(rows)
-        bounds = np.r_[0, np.flatnonzero(np.diff(shards)) + 1, len(rows)]
-        return np.concatenate(
-            [
-                self.read_shard(shards[start], rows[start:stop] - self._firsts[shards[start]])
-                for start, stop in itertools.pairwise(bounds)
-            ]
-        )
 
     def columns(self) -> Columns:
         return {"path": lambda: np.repeat(self.paths, np.diff(self._firsts))}

@@ -33,6 +33,7 @@ class Source(abc.ABC):
     bad_files = BadFiles(0)
     in_memory = False  # Whether reading is a mere copy, which cannot fail and ignores its draws.
     is_random = False  # Whether rows depend on their draws.
+    is_remote = False  # Whether reading waits for requests, so that it pays to `fetch` ahead.
     expansion = 1  # Rows that are made together, and so are best read together.
     kept_together: str | None = None  # The column whose equal values a split must not part.
 
@@ -43,6 +44,14 @@ class Source(abc.ABC):
     def load_to_copy(self, rows: Indices, draws: Draws) -> Any:
         """Like `load`, for a caller that copies the columns anyway: dtypes may be narrower."""
         return self.load(rows, draws)
+
+    def fetch(self, rows: Indices) -> object:
+        """Starts to get `rows` from remote storage. `load` finds them while the result is held."""
+        return None
+
+    def fetched_bytes(self, rows: Indices) -> Indices:
+        """Returns about how much memory `fetch` takes for each of `rows`."""
+        return np.zeros_like(rows)
 
     def columns(self) -> Columns:
         return {}
@@ -155,6 +164,7 @@ class Derived(Source):
         self.num_rows, self.expansion = parent.num_rows, parent.expansion
         self.class_names, self.bad_files = parent.class_names, parent.bad_files
         self.is_random, self.kept_together = parent.is_random, parent.kept_together
+        self.is_remote = parent.is_remote
 
     def over(self, parent: Source) -> Source:
         """Returns this transformation on another parent. Only those after `augment` need it."""
@@ -162,6 +172,12 @@ class Derived(Source):
 
     def parent_rows(self, rows: Indices) -> Indices:
         return rows
+
+    def fetch(self, rows: Indices) -> object:
+        return self.parent.fetch(self.parent_rows(rows))
+
+    def fetched_bytes(self, rows: Indices) -> Indices:
+        return self.parent.fetched_bytes(self.parent_rows(rows))
 
     def columns(self) -> Columns:
         def own(column: Callable[[], np.ndarray]) -> np.ndarray:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.data.bad_files import BadFileError
+from tfdist.data.lookahead import Lookahead
 from tfdist.data.marks import alike, environment, marks_of
 from tfdist.data.order import Steps
 from tfdist.data.permutation import Indices
@@ -101,11 +102,19 @@ class PipelineFeed:
     def _blocks(self, epoch: int, start: int, cut: Cut) -> Iterator[Block]:
         shortest = MAX_STEPS if self._resident else first_steps(self._replicas, self._batch_bytes)
         lengths = growing(shortest, self._capacity)
+        coming = (self._own_rows(steps, cut) for steps in self._epochs.steps(epoch, start))
+        lookahead = Lookahead(self._source, coming)
         for steps in self._epochs.steps(epoch, start):
             while len(steps):
                 length = min(next(lengths), len(steps), self._affordable_steps)
+                lookahead.advance(length)
                 yield from self._read(steps[:length], start, cut)
                 steps, start = steps[length:], start + length
+
+    def _own_rows(self, steps: Steps, cut: Cut) -> Indices:
+        spans = cut.spans(steps.edges, self.share_size())
+        own = [steps.rows[:, slice(*spans[i])] for i in self._replicas.owners(len(spans))]
+        return np.hstack([steps.rows[:, :0], *own])
 
     def _read(self, steps: Steps, first: int, cut: Cut) -> Iterator[Block]:
         def read(steps: Steps, first: int) -> Block:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +20,11 @@ from tfdist.data.examples import objects
 from tfdist.data.files import storage
 from tfdist.data.files.listing import Path
 from tfdist.data.functions import UserFunction
+from tfdist.data.images.png import quick_decoders
 from tfdist.data.permutation import Indices
 from tfdist.data.pipeline import Pipeline
 from tfdist.data.shards import ShardedSource
-from tfdist.data.source import Source, Subset
+from tfdist.data.source import Draws, Source, Subset
 from tfdist.data.subsets import PerRow
 from tfdist.data.transforms import Mapped
 
@@ -62,6 +65,7 @@ def from_tfds(
     if wanted != names and not (names and set(names) <= set(wanted or ())):
         raise ValueError(f"class_names={wanted} must hold all classes of {info.name}: {names}.")
     new_ids = np.array([*(wanted.index(each) for each in names), -1]) if names and wanted else None
+    decoders = quick_decoders(info.features) if decoders is None else decoders
 
     def decode(record: bytes) -> Any:
         example = info.features.deserialize_example(record, decoders=decoders)
@@ -122,7 +126,24 @@ def _records(info: Any, split: str, bad_files: BadFiles) -> Source:
     return Subset(source, np.concatenate(rows))
 
 
-class _ArrayRecords(ShardedSource):
+class _ReadByShard(ShardedSource):
+    """The base of sources whose records a library reads, from one file at a time."""
+
+    @abc.abstractmethod
+    def read_shard(self, shard: int, records: Indices) -> np.ndarray: ...
+
+    def load(self, rows: Indices, draws: Draws) -> np.ndarray:
+        shards = self._shards(rows)
+        bounds = np.r_[0, np.flatnonzero(np.diff(shards)) + 1, len(rows)]
+        return np.concatenate(
+            [
+                self.read_shard(shards[start], rows[start:stop] - self._firsts[shards[start]])
+                for start, stop in itertools.pairwise(bounds)
+            ]
+        )
+
+
+class _ArrayRecords(_ReadByShard):
     """A source of the serialised records in ArrayRecord files."""
 
     def read_shard(self, shard: int, records: Indices) -> np.ndarray:
@@ -135,7 +156,7 @@ class _ArrayRecords(ShardedSource):
             reader.close()
 
 
-class _Parquet(ShardedSource):
+class _Parquet(_ReadByShard):
     """A source of the serialised records in the first column of Parquet files."""
 
     def read_shard(self, shard: int, records: Indices) -> np.ndarray:

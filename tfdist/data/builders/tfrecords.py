@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-import array
+import concurrent.futures
+import contextlib
+import dataclasses
 import os
-import struct
+import threading
+import weakref
 import zlib
 from collections.abc import Sequence
-from typing import BinaryIO
 
-import google_crc32c
 import numpy as np
 
-from tfdist.common.log import log
 from tfdist.data.bad_files import BadFileError, BadFiles, blaming
 from tfdist.data.builders.files import pipeline_of
 from tfdist.data.examples import objects
-from tfdist.data.files import storage
-from tfdist.data.files.derived import derived_file
+from tfdist.data.files import ranges, storage
 from tfdist.data.files.listing import Paths, find_files
+from tfdist.data.files.record_file import HEAD, TAIL, Index, checksums_of, index_of
+from tfdist.data.files.remote import RemoteFile
 from tfdist.data.permutation import Indices
 from tfdist.data.pipeline import Pipeline
 from tfdist.data.shards import ShardedSource
+from tfdist.data.source import Draws
 from tfdist.data.subsets import PerRow
 
-# A record is its length (8 bytes), that length's checksum (4), its content, and a checksum (4).
-_HEAD, _TAIL = 12, 4
-_PIECE = 1 << 20
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_REMOTE_FILES_AT_ONCE = 16
+_BOOKKEEPING_BYTES = 128  # For each record that is fetched.
 
 
 def from_tfrecords(
@@ -49,6 +49,14 @@ def from_tfrecords(
     return pipeline_of(source, batch_size, groups, group_size, shuffle, seed)
 
 
+@dataclasses.dataclass(eq=False)
+class _Fetch:
+    """The download of some rows, which ascend."""
+
+    rows: Indices
+    download: ranges.Download
+
+
 class RecordSource(ShardedSource):
     """A source of the serialised records in TFRecord files, each read through an index."""
 
@@ -56,91 +64,104 @@ class RecordSource(ShardedSource):
         self, paths: Sequence[str], bad_files: BadFiles, counts: Sequence[int] = ()
     ) -> None:
         """`counts` are how many records the files should have, if that is known."""
-        self._plain: list[str] = []
-        self._bounds: list[Indices] = []
-        for shard, path in enumerate(paths):
-            plain, bounds = path, np.zeros(1, np.int64)
-            try:
-                with blaming(path):
-                    plain, bounds = _indexed(path)
-                    if counts and counts[shard] != len(bounds) - 1:
-                        raise ValueError(f"it has {len(bounds) - 1} records, not {counts[shard]}")
-            except BadFileError as error:
-                bad_files.add(error)
-            self._plain.append(plain)
-            self._bounds.append(bounds)
-        super().__init__(paths, counts or [len(bounds) - 1 for bounds in self._bounds], bad_files)
+        self._remote: dict[int, RemoteFile] = {}
+        self._unread: dict[int, str] = {}  # Why a file has no index.
+        indexes = self._indexes(paths, bad_files, counts)
+        super().__init__(paths, counts or [len(each.checksums) for each in indexes], bad_files)
+        self._plain = [each.path for each in indexes]
+        self.is_remote = bool(self._remote)
+        # A file has one bound more than it has records, so a row's is at `row + shard`.
+        self._bounds = np.zeros(self.num_rows + len(paths), np.int64)
+        self._checksums = np.zeros(self.num_rows, np.uint32)
+        self._checksum = super().checksum()
+        for shard, (first, each) in enumerate(zip(self._firsts, indexes, strict=False)):
+            self._bounds[first + shard :][: len(each.bounds)] = each.bounds
+            self._checksums[first:][: len(each.checksums)] = each.checksums
+            self._checksum = zlib.crc32(each.bounds[-1024:].tobytes(), self._checksum)
+        self._fetches: weakref.WeakSet[_Fetch] = weakref.WeakSet()
+        self._lock = threading.Lock()
 
-    def read_shard(self, shard: int, records: Indices) -> np.ndarray:
-        bounds, path = self._bounds[shard], self.paths[shard]
-        if records.max() >= len(bounds) - 1:
-            raise BadFileError(path, self.bad_files.reasons[path])
-        starts = bounds[records]
-        framed = storage.read_ranges(self._plain[shard], starts, bounds[records + 1] - starts)
-        contents = [each[_HEAD:-_TAIL] for each in framed]
-        stored = np.frombuffer(b"".join([each[-_TAIL:] for each in framed]), "<u4")
-        if len(damaged := np.flatnonzero(_checksums(contents) != stored)):
-            raise ValueError(f"its record {records[damaged[0]]} is damaged")
-        return objects(contents)
+    def _indexes(
+        self, paths: Sequence[str], bad_files: BadFiles, counts: Sequence[int]
+    ) -> list[Index]:
+        def attempt(shard: int) -> Index:
+            with blaming(paths[shard]):
+                index = index_of(paths[shard])
+                if counts and counts[shard] != len(index.checksums):
+                    raise ValueError(f"it has {len(index.checksums)} records, not {counts[shard]}")
+                if storage.is_remote(index.path):
+                    self._remote[shard] = RemoteFile(index.path)
+                return index
+
+        indexes = []
+        at_once = _REMOTE_FILES_AT_ONCE if any(map(storage.is_remote, paths)) else 1
+        threads = concurrent.futures.ThreadPoolExecutor(at_once, "tfdist-index")
+        try:
+            for shard, job in enumerate([threads.submit(attempt, n) for n in range(len(paths))]):
+                try:
+                    indexes.append(job.result())
+                except BadFileError as error:
+                    bad_files.add(error)
+                    self._unread[shard] = error.reason
+                    indexes.append(Index("", np.zeros(1, np.int64), np.zeros(0, np.uint32)))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+        return indexes
+
+    def load(self, rows: Indices, draws: Draws) -> np.ndarray:
+        shards, starts, lengths = self._locate(rows)
+        for shard in self._unread.keys() & shards.tolist() if self._unread else ():
+            raise BadFileError(self.paths[shard], self._unread[shard])
+        contents, local = np.empty(len(rows), object), np.ones(len(rows), bool)
+        if self.is_remote:
+            local = ~self._are_remote(rows)
+            contents[~local] = self._downloaded(rows[~local])
+        found = ranges.read_local(self._plain, shards[local], starts[local], lengths[local])
+        contents[local] = objects(found)
+        if (damaged := checksums_of(contents) != self._checksums[rows]).any():
+            record = (rows - self._firsts[shards])[damaged][0]
+            raise ValueError(f"its record {record} is damaged")
+        return contents
+
+    def fetch(self, rows: Indices) -> _Fetch:
+        fetch = self._start(rows[self._are_remote(rows)])
+        with self._lock:
+            self._fetches.add(fetch)
+        return fetch
+
+    def fetched_bytes(self, rows: Indices) -> Indices:
+        return np.maximum(self._locate(rows)[2], 0) + _BOOKKEEPING_BYTES
 
     def checksum(self) -> int:
-        return zlib.crc32(
-            b"".join(bounds[-1024:].tobytes() for bounds in self._bounds), super().checksum()
-        )
+        return self._checksum
 
+    def _locate(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
+        """Returns the file of each row, and the start and the length of its content."""
+        shards = self._shards(rows)
+        starts = self._bounds[rows + shards] + HEAD
+        return shards, starts, self._bounds[rows + shards + 1] - TAIL - starts
 
-def _checksums(contents: list[bytes]) -> np.ndarray:
-    """Returns each record's CRC-32C, masked as the TFRecord format has it."""
-    crc = np.fromiter(map(google_crc32c.value, contents), np.uint32, len(contents))
-    return ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
+    def _are_remote(self, rows: Indices) -> np.ndarray:
+        if len(self._remote) == len(self.paths):
+            return np.ones(len(rows), bool)
+        return np.isin(self._shards(rows), list(self._remote))
 
+    def _start(self, rows: Indices) -> _Fetch:
+        rows, turns = np.unique(rows, return_index=True)
+        return _Fetch(rows, ranges.Download(self._remote, *self._locate(rows), turns))
 
-def _is_head(head: bytes) -> bool:
-    return len(head) == _HEAD and _checksums([head[:8]])[0] == int.from_bytes(head[8:], "little")
-
-
-def _indexed(path: str) -> tuple[str, Indices]:
-    """Returns the path of the uncompressed records, and each one's start, then their end."""
-    with storage.open_file(path) as file:
-        head = file.read(_HEAD)
-    plain = path
-    if head and not _is_head(head):
-        plain = derived_file(path, "content", lambda target: _unpack(path, target))
-    index = derived_file(path, "index", lambda target: _write_index(plain, target))
-    return plain, np.fromfile(index, np.int64)
-
-
-def _unpack(path: str, target: BinaryIO) -> None:
-    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-    with storage.open_file(path) as file:
-        rest = b""
-        while packed := rest or file.read(_PIECE):
-            if stream.eof:  # Gzip files may be joined.
-                stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-            try:
-                target.write(stream.decompress(packed, 16 * _PIECE))
-            except zlib.error as error:
-                raise ValueError("it is not a TFRecord file, or is damaged") from error
-            rest = stream.unused_data or stream.unconsumed_tail
-        target.write(stream.flush())
-    if not stream.eof:
-        raise ValueError("it ends too early, so it was cut short")
-    log.info("Unpacked %s, so that its records can be read in any order.", path)
-
-
-def _write_index(path: str, target: BinaryIO) -> None:
-    size, position = storage.size_and_time(path)[0], 0
-    starts, heads = array.array("q"), bytearray()
-    with storage.open_file(path) as file:
-        while position + _HEAD <= size:
-            file.seek(position)
-            starts.append(position)
-            heads += (head := file.read(_HEAD))
-            position += _HEAD + struct.unpack_from("<Q", head)[0] + _TAIL
-    table = np.frombuffer(heads, [("length", "V8"), ("checksum", "<u4")])
-    if len(damaged := np.flatnonzero(_checksums(table["length"].tolist()) != table["checksum"])):
-        raise ValueError(f"its record {damaged[0]} is damaged, or it is not a TFRecord file")
-    if position != size:
-        raise ValueError("it ends in the middle of a record, so it was cut short")
-    starts.append(size)
-    target.write(starts.tobytes())
+    def _downloaded(self, rows: Indices) -> np.ndarray:
+        """Takes `rows` from what has been fetched ahead, and asks for the others now."""
+        contents, missing = np.empty(len(rows), object), np.arange(len(rows))
+        with self._lock:
+            fetches = [each for each in self._fetches if len(each.rows)]
+        for fetch in fetches:
+            places = np.searchsorted(fetch.rows, rows[missing])
+            held = fetch.rows.take(places, mode="clip") == rows[missing]
+            with contextlib.suppress(Exception):  # It is asked for again, and may fail then.
+                contents[missing[held]] = fetch.download.take(places[held])
+                missing = missing[~held]
+        if len(missing):
+            fetch = self._start(rows[missing])
+            contents[missing] = fetch.download.take(np.searchsorted(fetch.rows, rows[missing]))
+        return contents

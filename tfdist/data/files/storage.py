@@ -1,20 +1,16 @@
-"""Local files through the operating system, and remote ones through `tf.io.gfile`."""
+"""Local files through the operating system, and remote ones by their URLs."""
 
 from __future__ import annotations
 
 import io
-import itertools
 import os
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import numpy as np
 import tensorflow as tf
 
-from tfdist.data.permutation import Indices
+from tfdist.data.files.remote import RemoteFile
 
-# Ranges that lie closer together than this are cheaper to read in one piece.
-_LOCAL_GAP, _REMOTE_GAP = 0, 1 << 18
-_LARGEST_PIECE = 16 << 20
+LONG_REQUEST = 8 << 20  # For a remote file that is read from end to end.
 
 
 def as_path(path: str | os.PathLike[str]) -> str:
@@ -25,8 +21,9 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
-def open_file(path: str) -> BinaryIO:
-    return io.BufferedReader(_RemoteFile(path)) if is_remote(path) else open(path, "rb")
+def open_file(path: str, request: int = 1 << 20) -> BinaryIO:
+    """Opens a file to read. A remote one is asked for at least `request` bytes at a time."""
+    return io.BufferedReader(RemoteFile(path), request) if is_remote(path) else open(path, "rb")
 
 
 def read_bytes(path: str) -> bytes:
@@ -64,65 +61,6 @@ def list_folder(path: str) -> tuple[list[str], list[str]]:
         is_one = name.endswith("/") if path.startswith("gs://") else is_folder(f"{path}/{name}")
         (folders if is_one else files).append(name.rstrip("/"))
     return files, folders
-
-
-def read_ranges(path: str, starts: Indices, lengths: Indices) -> list[bytes]:
-    """Returns byte ranges of a file, and reads little else. It is fastest if `starts` ascend."""
-    stops = starts + lengths
-    gaps = starts[1:] - stops[:-1]
-    apart = (gaps < 0) | (gaps > (_REMOTE_GAP if is_remote(path) else _LOCAL_GAP))
-    apart |= np.diff(starts // _LARGEST_PIECE) != 0
-    bounds = np.r_[0, np.flatnonzero(apart) + 1, len(starts)]
-    piece_starts = starts[bounds[:-1]]
-    sizes = stops[bounds[1:] - 1] - piece_starts
-    pieces = _read_pieces(path, sizes.tolist(), piece_starts.tolist())
-    if sum(map(len, pieces)) != sizes.sum():
-        raise ValueError("it ends too early, so it was cut short")
-    if len(pieces) == len(starts):
-        return pieces
-    piece_of = np.repeat(np.arange(len(pieces)), np.diff(bounds))
-    offsets = starts - piece_starts[piece_of]
-    ranges = zip(piece_of.tolist(), offsets.tolist(), (offsets + lengths).tolist(), strict=True)
-    return [pieces[piece][start:stop] for piece, start, stop in ranges]
-
-
-def _read_pieces(path: str, sizes: list[int], starts: list[int]) -> list[bytes]:
-    # Not through a memory map, whose pages would count as this process's memory.
-    with open_file(path) as file:
-        if not is_remote(path) and max(sizes) <= _LARGEST_PIECE:
-            return list(map(os.pread, itertools.repeat(file.fileno()), sizes, starts))
-        pieces = []
-        for size, start in zip(sizes, starts, strict=True):
-            file.seek(start)
-            pieces.append(file.read(size))
-        return pieces
-
-
-class _RemoteFile(io.RawIOBase):
-    """A remote file with the methods that image readers rely on, which `GFile` lacks."""
-
-    def __init__(self, path: str) -> None:
-        self.name, self._file = path, tf.io.gfile.GFile(path, "rb")
-        self._size, self._position = self._file.size(), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        self._file.seek(self._position)
-        content = self._file.read(min(len(buffer), self._size - self._position))
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)
 
 
 def folder_path(directory: object) -> str:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tfdist.common.log import log
-from tfdist.data.files import storage
+from tfdist.data.files import ranges, storage
 from tfdist.data.permutation import Indices
 
 MAX_DECODED_BYTES = 4 << 30
@@ -136,7 +136,7 @@ class ImageFile:
 
     def read_ranges(self, starts: Indices, lengths: Indices) -> list[bytes]:
         if self.content is None:
-            return storage.read_ranges(self.path, starts, lengths)
+            return ranges.read_ranges(self.path, starts, lengths)
         if (stops := starts + lengths).max() > len(self.content):
             raise ValueError("it ends too early, so it was cut short")
         return [self.content[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
