@@ -16,7 +16,7 @@ _LEAST_REUSED, _MOST_SPARE = 4 << 20, 512 << 20
 _BYTES_FOR_A_THREAD = 4 << 20
 
 
-class _Spares:
+class Spares:
     """A pool of freed buffers. It has no lock, since finalizers call it anywhere at any time."""
 
     def __init__(self) -> None:
@@ -39,21 +39,22 @@ class _Spares:
                 self._by_id.pop(key, None)
 
 
-def _take_back(lender: weakref.ref[_Spares], memory: np.ndarray) -> None:
+def _take_back(lender: weakref.ref[Spares], memory: np.ndarray) -> None:
     if spares := lender():
         spares.add(memory)
 
 
-_in_use: list[_Spares] = []
+_in_use: list[Spares] = []
 
 
 @contextlib.contextmanager
-def reusing_memory() -> Iterator[None]:
+def reusing_memory(spares: Spares | None = None) -> Iterator[None]:
     """Reuses large buffers in this context, since touching a new one costs more than filling it.
 
-    Otherwise the system would take each back when it is freed.
+    Otherwise the system would take each back when it is freed. Given `spares`, they are kept
+    there, and so outlast the context.
     """
-    _in_use.append(spares := _Spares())
+    _in_use.append(spares := spares or Spares())
     try:
         yield
     finally:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfdist.data import passes
 from tfdist.data.examples import present, restructure
 from tfdist.data.order import Order, Steps
-from tfdist.data.reader import Reader, UnreadableRowsError
+from tfdist.data.reader import Reader
 from tfdist.data.sequences import Sequences
 
 _BYTES_AT_ONCE = 2 << 20
 _FIRST_BYTES = 1 << 18  # Less at first, so that the first batch does not wait for many.
 _MOST_STEPS_AT_ONCE = 1024
+_MOST_OPEN_PASSES = 4
 
 
 def as_dataset(
@@ -37,35 +40,39 @@ def as_dataset(
     source, element_spec = reader.source, reader.element_spec
     specs = present(element_spec)
     step_bytes = max(source.row_bytes * rows_in_a_step, 1)
-    # A call into Python serves many small batches. Taking them apart again copies them.
+    # A call into Python serves many small batches.
     most = min(_BYTES_AT_ONCE // step_bytes, _MOST_STEPS_AT_ONCE)
     # TensorFlow 2.20 crashes when it takes empty ones apart.
     varies = any(None in spec.shape[1:].as_list() for spec in specs)
     stacked = most >= 4 and not (may_be_empty or source.bad_files.limit or varies)
     most = most if stacked else 1
+    least = min(_FIRST_BYTES // step_bytes + 1, most)
     nothing = [
         np.empty([0] * stacked + [n or 0 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs
     ]
+    open_passes: dict[int, Iterator[passes.Block]] = {}
+    numbers = itertools.count()
 
     def read(state: np.ndarray) -> list[np.ndarray]:
-        epoch, start, length = state.tolist()
+        number, epoch, start = state.tolist()
         if start == span.stop:  # Prefetching asks for more than is taken.
             return [state, *nothing]
-        epoch = next_epoch() if epoch < 0 else epoch
-        alike = next(steps(epoch, start, min(start + length, span.stop)))
-        while True:
-            try:
-                arrays = reader.read(alike.rows, alike.draws)
-            except UnreadableRowsError as error:
-                source.bad_files.add_all(error.failures)
-                alike = next(alike.without(error.failures))
-            else:
-                if isinstance(source, Sequences):
-                    arrays = source.padded_alike(arrays)
-                if share:
-                    arrays = [array[:, slice(*share(alike))] for array in arrays]
-                state = np.array([epoch, start + len(alike), min(len(alike) * 4, most)])
-                return [state, *(array if stacked else array[0] for array in arrays)]
+        if epoch < 0:
+            number, epoch = next(numbers), next_epoch()
+        # Nothing tells when a pass is abandoned, so old ones are dropped. They can begin anew.
+        blocks = open_passes.pop(number, None) or passes.blocks(
+            reader, lambda: steps(epoch, start, span.stop), least, most
+        )
+        alike, arrays = next(blocks)
+        if (stop := start + len(alike)) < span.stop:
+            open_passes[number] = blocks
+        for old in list(open_passes)[:-_MOST_OPEN_PASSES]:
+            open_passes.pop(old, None)
+        if isinstance(source, Sequences):
+            arrays = source.padded_alike(arrays)
+        if share:
+            arrays = [array[:, slice(*share(alike))] for array in arrays]
+        return [np.array([number, epoch, stop]), *(a if stacked else a[0] for a in arrays)]
 
     @tf.autograph.experimental.do_not_convert
     def advance(state: tf.Tensor, _: tf.Tensor) -> Any:
@@ -73,9 +80,14 @@ def as_dataset(
         after.set_shape([3])
         for leaf, spec in zip(leaves, specs, strict=True):
             leaf.set_shape([None] * stacked + spec.shape)
-        return after, restructure(element_spec, leaves)
+        return after, tuple(leaves) if stacked else restructure(element_spec, leaves)
 
-    first = np.array([-1, span.start, min(_FIRST_BYTES // step_bytes + 1, most)])
+    @tf.autograph.experimental.do_not_convert
+    def taken_apart(*leaves: tf.Tensor) -> tf.data.Dataset:
+        """These slices share the block's memory, where `unbatch` would copy them."""
+        return tf.data.Dataset.from_tensor_slices(restructure(element_spec, leaves))
+
+    first = np.array([-1, -1, span.start])
     dataset = tf.data.Dataset.range(len(span)).scan(first, advance).prefetch(2)
     options = tf.data.Options()
     # There is nothing to tune, and the end of a pass would wait for the tuner's next wake-up.
@@ -83,7 +95,7 @@ def as_dataset(
     options.experimental_optimization.inject_prefetch = False  # A hand-over for each batch.
     # This is one shard already; a strategy must not shard it again.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    dataset = (dataset.unbatch() if stacked else dataset).take(len(span))
+    dataset = (dataset.flat_map(taken_apart) if stacked else dataset).take(len(span))
     return dataset.apply(tf.data.experimental.assert_cardinality(len(span))).with_options(options)
 
 

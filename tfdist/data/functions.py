@@ -25,6 +25,7 @@ from tfdist.internals.stateless_draws import SeedCounter, drawing_from
 
 _HOST = "CPU:0"
 _LARGEST_BUFFER = 64 << 20  # A larger array that a function holds is its data.
+_VIEWABLE = {tf.uint8, tf.uint16, tf.int16, tf.int32, tf.int64, tf.float16, tf.float32}
 _RANDOM_FIX = (
     "Randomness belongs in `.augment(fn)`, and must come from the seed that fn is given: use "
     "np.random.default_rng(seed), or in TensorFlow code tf.random or Keras's random layers."
@@ -119,6 +120,10 @@ class ExampleFunction:
                 return
 
     def __call__(self, examples: Any, seeds: np.ndarray | None = None) -> Any:
+        return bulk.each_leaf(_writable, self.to_copy(examples, seeds))
+
+    def to_copy(self, examples: Any, seeds: np.ndarray | None = None) -> Any:
+        """For a caller that copies the results anyway: they may be read-only views of tensors."""
         count = len(bulk.present(examples)[0])
         results = self._apply(examples, np.zeros((count, 2), np.int32) if seeds is None else seeds)
         if self._user.batched and any(c.shape[:1] != (count,) for c in bulk.present(results)):
@@ -130,7 +135,7 @@ class ExampleFunction:
         if self._many is not None and _fit(
             [c[0] for c in columns if not bulk.is_ragged(c)], self._specs
         ):
-            return _run(self._many, columns, seeds)
+            return _run(self._many, columns, seeds, _as_view)
         if self._user.batched:
             return _as_columns(self._in_python(examples, seeds[0]))
         run = self._in_python if self._exact is None else self._in_any_graph
@@ -324,10 +329,10 @@ def _owner(array: np.ndarray) -> np.ndarray:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
-def _run(graph: Any, leaves: list[Any], seed: Any, convert: Any = None) -> Any:
+def _run(graph: Any, leaves: list[Any], seed: Any, convert: Callable[[Any], Any]) -> Any:
     with tf.device(_HOST):
         result = graph(list(map(tf.constant, leaves)), tf.constant(seed))
-    return bulk.each_leaf(convert or _as_column, result)
+    return bulk.each_leaf(convert, result)
 
 
 def _seeding(seed: tf.Tensor) -> contextlib.AbstractContextManager[None]:
@@ -356,6 +361,15 @@ def _with_dtype_of(tensor: tf.Tensor, column: np.ndarray) -> tf.Tensor:
 
 def _as_value(tensor: tf.Tensor) -> Any:
     return tensor.numpy()
+
+
+def _as_view(value: Any) -> np.ndarray:
+    is_plain = isinstance(value, tf.Tensor) and value.dtype in _VIEWABLE
+    return _as_column(np.asarray(value) if is_plain else value)
+
+
+def _writable(column: np.ndarray) -> np.ndarray:
+    return column if column.flags.writeable else column.copy()
 
 
 def _as_columns(result: Any) -> Any:

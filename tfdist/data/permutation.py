@@ -31,7 +31,7 @@ def permute(positions: Indices, size: int, *key: int) -> Indices:
     while len(pending):
         left, right = np.divmod(result[pending], side)
         for shift in shifts:
-            left, right = right, wrap[left + shift[right]]
+            left, right = right, wrap.take(left + shift.take(right))
         result[pending] = cells = left * side + right
         pending = pending[cells >= size]
     return result

@@ -44,12 +44,18 @@ class Mapped(Derived):
         return type(self)(parent, self._user)
 
     def load(self, rows: Indices, draws: Draws) -> Any:
-        return self._apply(rows, draws)
+        return self._apply(self._function, rows, draws)
 
-    def _apply(self, rows: Indices, draws: Draws, seeds: np.ndarray | None = None) -> Any:
+    def load_to_copy(self, rows: Indices, draws: Draws) -> Any:
+        return self._apply(self._function.to_copy, rows, draws)
+
+    def _apply(self, function: Callable[[Any, Any], Any], rows: Indices, draws: Draws) -> Any:
         examples = self.parent.load(rows, draws)
         with self._naming_the_function(rows, examples):
-            return self._function(examples, seeds)
+            return function(examples, self._seeds(rows, draws))
+
+    def _seeds(self, rows: Indices, draws: Draws) -> np.ndarray | None:
+        return None
 
     @contextlib.contextmanager
     def _naming_the_function(self, rows: Indices, examples: Any) -> Iterator[None]:
@@ -101,10 +107,10 @@ class Augmented(Mapped):
             return super().without_augmentation()
         return self.parent.without_augmentation()
 
-    def load(self, rows: Indices, draws: Draws) -> Any:
+    def _seeds(self, rows: Indices, draws: Draws) -> np.ndarray:
         keys = mix(draws, self.parent.identities(self._leaders(rows)), self._depth)
         seeds = mix(keys[:, None], np.arange(2)) >> np.uint64(33)
-        return self._apply(rows, draws, seeds.astype(np.int32))
+        return seeds.astype(np.int32)
 
 
 class Expanded(Mapped):
@@ -145,6 +151,9 @@ class Expanded(Mapped):
         is_new = np.r_[True, (parents[1:] != parents[:-1]) | (draws[1:] != draws[:-1])]
         groups = super().load(parents[is_new], draws[is_new])
         return self._rows_of(groups, np.cumsum(is_new) - 1, members)
+
+    def load_to_copy(self, rows: Indices, draws: Draws) -> Any:
+        return self.load(rows, draws)
 
     def _rows_of(self, groups: Any, which: Indices, members: Indices) -> Any:
         def pick(column: np.ndarray) -> Any:
