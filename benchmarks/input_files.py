@@ -15,6 +15,7 @@ from tfdist.common.extras import require
 
 LARGE_SIDE = 32768  # Of 16 bits each, that makes 2 GiB.
 _BAND = 256
+_SHARDS = 8
 
 
 def once(write: Callable[..., None]) -> Callable[..., Path]:
@@ -51,9 +52,9 @@ def jpegs(folder: Path, count: int, height: int, width: int) -> None:
 @once
 def records(folder: Path, count: int, size: int) -> None:
     random = np.random.default_rng(0)
-    for shard in range(8):
+    for shard in range(_SHARDS):
         with tf.io.TFRecordWriter(str(folder / f"{shard}.tfrecord")) as writer:
-            for row in range(count // 8):
+            for row in range(count // _SHARDS):
                 example = tf.train.Example()
                 example.features.feature["x"].bytes_list.value.append(random.bytes(size))
                 example.features.feature["y"].int64_list.value.append(row % 10)
@@ -71,11 +72,14 @@ def prepared(folder: Path, count: int, side: int) -> None:
             "label": tfds.features.ClassLabel(num_classes=10),
         }
     )
-    with tf.io.TFRecordWriter(str(folder / "crops-train.tfrecord-00000-of-00001")) as writer:
-        for row in range(count):
-            crop = photo[row % 199 :, row % 311 :][:side, :side]
-            writer.write(features.serialize_example({"image": crop, "label": row % 10}))
-    split = tfds.core.SplitInfo("train", [count], num_bytes=count * side * side * 3)
+    shards = np.array_split(np.arange(count), _SHARDS)
+    for shard, rows in enumerate(shards):
+        name = f"crops-train.tfrecord-{shard:05}-of-{_SHARDS:05}"
+        with tf.io.TFRecordWriter(str(folder / name)) as writer:
+            for row in rows.tolist():
+                crop = photo[row % 199 :, row % 311 :][:side, :side]
+                writer.write(features.serialize_example({"image": crop, "label": row % 10}))
+    split = tfds.core.SplitInfo("train", list(map(len, shards)), num_bytes=count * side * side * 3)
     tfds.folder_dataset.write_metadata(
         data_dir=folder,
         features=features,
