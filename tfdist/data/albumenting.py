@@ -13,14 +13,18 @@ from tfdist.data.bad_files import MisuseError
 
 
 def albumentations(transform: Any, max_value: float = 255) -> Callable[..., Any]:
-    """Returns a function for `augment` that applies an `albumentations.Compose`.
+    """Wraps an Albumentations transform, so that `Pipeline.augment` can apply it.
 
     Albumentations takes floats to lie between 0 and 1, and draws from generators of its own. This
     scales each image there and back, and seeds the transform. `y` is transformed with the image if
     it is a mask, or if it is a tile's boxes and the transform has `bbox_params`.
 
     Args:
-        max_value: The value of white: 255 for whole images, and 1 for normalised tiles.
+        transform: An `albumentations.Compose`.
+        max_value: The value of white, which is 255 for whole images and 1 for normalised tiles.
+
+    Returns:
+        A function to pass to `augment`.
     """
     if not hasattr(transform, "set_random_seed"):
         raise TypeError(f"transform={transform!r} is not valid. Pass an albumentations.Compose.")

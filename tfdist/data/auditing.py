@@ -29,21 +29,32 @@ type Slice = tuple[int, list[Hashable], list[Hashable] | None]
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
-    """What `audit` found. A finding of None could not be checked."""
+    """What `audit` found. Print it for a report. A finding of None could not be checked.
+
+    Attributes:
+        rows: The number of rows that were read.
+        steps: The number of steps of each shard.
+        repeated: The number of rows that came more often than they should.
+        lost: The number of expected rows that did not come.
+        torn: The number of groups that did not stay whole.
+        examples: A few cases of each finding, under "repeated", "lost" and "torn".
+    """
 
     rows: int
-    steps: list[int]  # Of each shard.
+    steps: list[int]
     repeated: int
     lost: int | None
-    torn: int | None  # Groups.
-    examples: dict[str, list[str]]  # Up to a few, for "repeated", "lost" and "torn".
+    torn: int | None
+    examples: dict[str, list[str]]
 
     @property
     def unequal_steps(self) -> bool:
+        """Whether some shards have more steps than others."""
         return len(set(self.steps)) > 1
 
     @property
     def ok(self) -> bool:
+        """Whether no fault was found."""
         return not (self.repeated or self.lost or self.torn or self.unequal_steps)
 
     def __str__(self) -> str:
@@ -73,17 +84,24 @@ def audit(
     key: Callable[[Any], Any] | None = None,
     epoch: int = 0,
 ) -> Audit:
-    """Reports rows that are repeated or lost, groups that are torn, and unequal steps.
+    """Checks an epoch for rows that are lost or repeated, torn groups and unequal steps.
 
     Args:
-        data: A `Pipeline`; a dataset of global batches, which is divided as a strategy would; a
-            list with a dataset for each shard; or a function `(shard, num_shards)` that makes one.
-        expected: What an epoch should hold: a number of rows, arrays, or a dataset. For a function,
-            it is by default what one shard of one yields.
-        groups: A run length or an id for each expected row, or a function from a batch to its
-            rows' ids. For a pipeline it is by default its own, and may be as `by` in `split`.
-        key: A function from a batch to an id for each row. By default, rows go by their content.
-        epoch: Which of a pipeline's.
+        data: A `Pipeline`, a dataset of global batches, a list with a dataset for each shard, or a
+            function `(shard, num_shards)` that makes one. Global batches are divided as a strategy
+            would divide them.
+        num_shards: The number of shards that read the data.
+        expected: What an epoch should hold, as a number of rows, arrays or a dataset. For a
+            function, it is by default what that yields as the only shard.
+        groups: A run length, an id for each expected row, or a function from a batch to its rows'
+            ids. For a pipeline it is by default its own groups, and may be given as `by` is in
+            `split`.
+        key: A function from a batch to an id for each row. By default, rows are told apart by their
+            content.
+        epoch: Which epoch of a pipeline to check.
+
+    Returns:
+        An `Audit`. Print it, or check its `ok`.
     """
     num_shards = whole_number("num_shards", num_shards)
     if isinstance(data, Pipeline):

@@ -15,7 +15,12 @@ _MOST_NAMED = 10
 
 
 class BadFileError(ValueError):
-    """Raised for a file that is missing, damaged or not what it should be."""
+    """Raised for a file that is missing, damaged or not what it should be.
+
+    Args:
+        path: The file's path. It is kept as an attribute.
+        reason: What is wrong with the file. It is kept as an attribute too.
+    """
 
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(path, reason)

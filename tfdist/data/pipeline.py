@@ -35,7 +35,15 @@ class Pipeline:
     """Batches whose rows follow from the seed, the epoch and the step alone.
 
     Every row comes once an epoch, and a group comes whole and in order, however many shards read
-    it. Make one with a builder such as `from_arrays`. No method changes a pipeline.
+    it. Make one with a builder such as `from_arrays`. A pipeline never changes, so its methods
+    return new ones.
+
+    Args:
+        source: The rows, as a builder provides them.
+        batch_size: The number of rows in a step, over all replicas together.
+        groups: Rows that must stay together and in order. Pass a run length, or an id for each row.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
     """
 
     def __init__(
@@ -60,22 +68,27 @@ class Pipeline:
 
     @property
     def seed(self) -> int:
+        """The seed that selects the orders and the augmentation."""
         return seeds.process_seed if self.given_seed is None else self.given_seed
 
     @property
     def batch_size(self) -> int:
+        """The number of rows in a step, over all replicas together."""
         return self.order.batch_size
 
     @property
     def num_rows(self) -> int:
+        """The number of rows in an epoch."""
         return self.order.num_rows
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of batches in an epoch. The last one may be short."""
         return self.order.steps_per_epoch(self.shuffle)
 
     @property
     def element_spec(self) -> Any:
+        """The structure of a batch, with a `tf.TensorSpec` for each of its arrays."""
         return self.reader().element_spec
 
     @property
@@ -89,23 +102,31 @@ class Pipeline:
         return dict(self.source.bad_files.reasons)
 
     def column(self, name: str) -> np.ndarray:
-        """Returns a value that is known of each row without reading it, such as "path" or "label".
+        """Tells what is known of each row without reading it.
 
-        The values are in source order, as the result of `tfdist.predict` is.
+        Args:
+            name: The column's name, such as "path" or "label".
+
+        Returns:
+            An array with a value for each row. It is in source order, as the result of
+            `tfdist.predict` is.
         """
         return subsets.column(self.source, name).copy()
 
     def map(
         self, fn: Callable[..., Any], *, batched: bool = False, parallel: bool = True
     ) -> Pipeline:
-        """Applies `fn(x)` or `fn(x, y)` to each example.
-
-        `fn` is plain Python on NumPy values, or TensorFlow code, which is run as a graph. It must
-        not be random. It is tried on the first example at once.
+        """Applies a function to each example.
 
         Args:
+            fn: A function `fn(x)` or `fn(x, y)`. It is plain Python on NumPy values, or TensorFlow
+                code, which runs as a graph. It must not be random, and is tried on the first
+                example at once.
             batched: Whether `fn` takes and returns many examples, along a first axis.
             parallel: Whether several threads may call a Python `fn` at once.
+
+        Returns:
+            A new pipeline of the function's results.
         """
         return self.replace(source=Mapped(self.source, UserFunction("map", fn, batched, parallel)))
 
@@ -117,17 +138,21 @@ class Pipeline:
         parallel: bool = True,
         in_evaluation: bool = False,
     ) -> Pipeline:
-        """Applies `fn(x, y, seed)` to each example, in training only.
-
-        `seed` is a pair of integers that follows from the pipeline's seed, the epoch and the
-        example. It suits `np.random.default_rng` and `tf.random.stateless_*`, and `tf.random` and
-        Keras's random layers follow it by themselves.
+        """Applies a random function to each example, in training only.
 
         Args:
-            per_group: Whether a group's rows all get the same seed.
-            in_evaluation: Whether evaluation and prediction apply `fn` too, with seeds that are
-                the same each time. That suits a function which makes the targets, such as the
-                masking for a language model.
+            fn: A function `fn(x, y, seed)`, or `fn(x, seed)` without labels. `seed` is a pair of
+                integers that follows from the pipeline's seed, the epoch and the example. It suits
+                `np.random.default_rng` and `tf.random.stateless_*`. `tf.random` and Keras's random
+                layers follow it by themselves.
+            per_group: Whether all rows of a group get the same seed.
+            parallel: Whether several threads may call a Python `fn` at once.
+            in_evaluation: Whether evaluation and prediction apply `fn` too, with seeds that are the
+                same each time. That suits a function which makes the targets, such as the masking
+                for a language model.
+
+        Returns:
+            A new pipeline of the function's results.
         """
         leaders = self.order.leaders if per_group else np.asarray
         user = UserFunction("augment", fn, parallel=parallel)
@@ -135,10 +160,16 @@ class Pipeline:
         return self.replace(source=source, training=True)
 
     def expand(self, fn: Callable[..., Any], *, parallel: bool = True) -> Pipeline:
-        """Turns each example into a group of rows, which `batch_size` counts one by one.
+        """Turns each example into a group of rows, such as its four rotations.
 
-        `fn` returns a list of examples, or one example whose arrays have the group as their first
-        axis. There, a single value such as a label goes with every row.
+        Args:
+            fn: A function that returns a list of examples, or one example whose arrays have the
+                group as their first axis. There, a single value such as a label goes with every
+                row.
+            parallel: Whether several threads may call a Python `fn` at once.
+
+        Returns:
+            A new pipeline, whose `batch_size` counts the new rows one by one.
         """
         source = Expanded(self.source, UserFunction("expand", fn, parallel=parallel))
         size, order = source.size, self.order
@@ -154,18 +185,22 @@ class Pipeline:
     def padded(
         self, value: Any = 0, *, max_length: int | None = None, by_length: bool = False
     ) -> Pipeline:
-        """Pads the rows of each batch at their ends, to one of a few lengths that holds them all.
+        """Pads the sequences of each batch at their ends, to one of a few lengths.
 
-        The lengths are 8, 16, 32, 48, 64, 96, 128, 192 and so on. Padding comes last, so a later
-        `map` or `augment` still gets each row in its own length.
+        A batch gets the least of 8, 16, 32, 48, 64, 96, 128, 192 and so on that holds its longest
+        row. Padding comes last, so a later `map` or `augment` still gets each row in its own
+        length.
 
         Args:
-            value: What to pad with, in every array whose length differs among some rows that are
-                tried at once. Or a tuple or dict like an example, with a value for each array
+            value: What to pad with. One value pads every array whose length differs among some rows
+                that are tried at once. A tuple or dict like an example gives a value for each array
                 that is to be padded.
-            max_length: Longer rows are cut to this, and no batch is padded past it.
-            by_length: Whether rows of similar length share a batch, in shuffled epochs. For
-                that, all rows are read once, now.
+            max_length: Longer rows are cut to this length, and no batch is padded past it.
+            by_length: Whether rows of similar length share a batch in shuffled epochs. For that,
+                all rows are read once, now.
+
+        Returns:
+            A new pipeline of padded batches.
         """
         padding = Padding(value, optional_whole_number("max_length", max_length))
         padded = self.replace(padding=padding, length_classes=None)
@@ -177,13 +212,26 @@ class Pipeline:
         return padded
 
     def cache(self, max_bytes: int = 4 << 30) -> Pipeline:
-        """Keeps examples in memory once they have been read, up to `max_bytes`."""
+        """Keeps examples in memory once they have been read. Call it before `augment`.
+
+        Args:
+            max_bytes: The most memory to use, by default 4 GiB. Rows that do not fit are read anew
+                in each epoch.
+
+        Returns:
+            A new pipeline with the same rows.
+        """
         return self.replace(source=Cached(self.source, whole_number("max_bytes", max_bytes)))
 
     def balanced(self, labels: PerRow | None = None) -> Pipeline:
         """Samples all classes equally often in training, in epochs of the same length.
 
-        `labels` are by default the examples' own. A group has the class of its first row.
+        Args:
+            labels: The class of each row, a column's name, or a function of the path. By default
+                the examples' own labels are used. A group has the class of its first row.
+
+        Returns:
+            A new pipeline that repeats rows of rare classes, and skips some of common ones.
         """
         _refuse_both(self.length_classes)
         classes = subsets.classes_of(self._readable, labels, "labels")
@@ -191,7 +239,11 @@ class Pipeline:
         return self.replace(balanced_classes=classes)
 
     def class_weights(self) -> dict[int, float]:
-        """A `class_weight` for `fit` under which all classes count the same. Masks count pixels."""
+        """Computes weights under which all classes count the same. Masks count by their pixels.
+
+        Returns:
+            A dict from each class id to its weight, to pass to `fit` as `class_weight`.
+        """
         return inverse_frequencies(self._readable)
 
     def split(
@@ -202,17 +254,22 @@ class Pipeline:
         *,
         seed: int = 0,
     ) -> tuple[Pipeline, Pipeline]:
-        """Returns a pipeline with about `fraction` of the rows, and one with the others.
+        """Divides the rows between two pipelines that share no group.
 
-        A group or an image's tiles stay on one side. Series are split by time, earlier first.
+        An image's tiles stay on one side too. Series are split by time, with the earlier part
+        first.
 
         Args:
-            by: Rows that share a value stay on one side. It is a value for each row, a column's
+            fraction: The share of the rows that the first pipeline gets.
+            by: Rows that share a value stay on one side. Pass a value for each row, a column's
                 name, or a function of the path.
-            stratify: Classes whose shares are to be the same on both sides, given as for `by`.
-                True takes the examples' labels.
-            seed: Selects the split. It is not the pipeline's, so that no row changes sides when
-                a run starts again with another order.
+            stratify: Classes whose shares are to be the same on both sides, given as for `by`. True
+                takes the examples' labels.
+            seed: Selects the split. It is not the pipeline's seed, so that no row changes sides
+                when a run starts again with another order.
+
+        Returns:
+            A pipeline with about `fraction` of the rows, and one with the others.
         """
         seed = seeds.resolve_seed(seed)
         sides = subsets.split_rows(self._readable, self.order, fraction, by, stratify, seed)
@@ -220,7 +277,15 @@ class Pipeline:
         return self._select(sides[0]), self._select(sides[1])
 
     def subset(self, indices: ArrayLike | slice, *, partial_images: bool = False) -> Pipeline:
-        """Returns a pipeline of the rows that `indices` number or mark: whole groups and images."""
+        """Chooses some of the rows, such as a fold. It refuses to part a group.
+
+        Args:
+            indices: The numbers of the rows, a slice, or a boolean for each row.
+            partial_images: Whether some tiles of an image may be chosen without the others.
+
+        Returns:
+            A new pipeline of the chosen rows.
+        """
         return self._select(subsets.checked_rows(self.source, self.order, indices, partial_images))
 
     def _select(self, rows: Indices) -> Pipeline:
@@ -235,7 +300,11 @@ class Pipeline:
         return {name: classes[rows] for name, classes in known.items() if classes is not None}
 
     def for_evaluation(self) -> Pipeline:
-        """Returns what `tfdist.evaluate` reads: each row once, in source order, not augmented."""
+        """Gives the data as `tfdist.evaluate` reads it.
+
+        Returns:
+            A pipeline that has each row once, in source order, without augmentation.
+        """
         return self._for_evaluation
 
     @functools.cached_property
@@ -246,10 +315,19 @@ class Pipeline:
     def dataset(
         self, epoch: int = 0, shard: int = 0, num_shards: int = 1, start_step: int = 0
     ) -> tf.data.Dataset:
-        """Returns one shard's slice of each batch of `epoch`, from `start_step` on.
+        """Makes a `tf.data.Dataset` of one shard's slice of each batch, for a hand-written loop.
 
         The slices of all shards, joined in order, are the batch. They hold real rows only, so a
         slice may be empty, and every shard gets equally many.
+
+        Args:
+            epoch: The epoch whose order is read, counted from 0.
+            shard: The shard to read, counted from 0.
+            num_shards: The number of shards that share each batch.
+            start_step: The first step to read. The steps before it cost nothing.
+
+        Returns:
+            A dataset with one slice for each step.
         """
         epoch = whole_number("epoch", epoch, minimum=0)
         if whole_number("shard", shard, minimum=0) >= whole_number("num_shards", num_shards):
@@ -281,10 +359,16 @@ class Pipeline:
     def for_keras(
         self, strategy: tf.distribute.Strategy, *, drop_remainder: bool = False
     ) -> tf.data.Dataset:
-        """A dataset for stock `model.fit` under `strategy`, with a new order on each pass.
+        """Makes a dataset for stock `model.fit`. For validation, call it on `for_evaluation()`.
 
-        Raises where Keras would tear a group or weigh rows unequally. For validation, call it on
-        `for_evaluation()`.
+        It raises `ValueError` where Keras would tear a group or weigh rows unequally.
+
+        Args:
+            strategy: The strategy that the model was built under.
+            drop_remainder: Whether to leave out a short last batch.
+
+        Returns:
+            A `tf.data.Dataset` of whole batches, with a new order on each pass.
         """
         replicas = strategy.num_replicas_in_sync
         if cluster_api.place_in_cluster(strategy)[1] > 1:
@@ -301,7 +385,16 @@ class Pipeline:
         )
 
     def steps(self, epoch: int, start: int, stop: int) -> Iterator[Steps]:
-        """The rows of steps `start` to `stop` of one epoch."""
+        """Tells which rows make up some steps, for tfdist's own use.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            start: The first step.
+            stop: The step after the last.
+
+        Returns:
+            An iterator of runs of steps.
+        """
         for steps in self.order.steps(self.seed if self.shuffle else None, epoch, start, stop):
             rows, visits = steps.rows, np.array(epoch)
             if self._balance:
@@ -322,7 +415,11 @@ class Pipeline:
         return None if classes is None else Buckets(self.order, classes, self.seed)
 
     def reader(self) -> Reader:
-        """For tfdist's own use. With `padding`, its source is a `Sequences`."""
+        """Makes a reader of the rows, for tfdist's own use.
+
+        Returns:
+            A reader. If the pipeline is padded, its source is a `Sequences`.
+        """
         return Reader(self._readable)
 
     @functools.cached_property
@@ -330,7 +427,14 @@ class Pipeline:
         return Sequences(self.source, self.padding) if self.padding else self.source
 
     def replace(self, **attributes: Any) -> Pipeline:
-        """Returns a copy of the pipeline with other attributes, for tfdist's own use."""
+        """Copies the pipeline, for tfdist's own use.
+
+        Args:
+            **attributes: The attributes in which the copy differs.
+
+        Returns:
+            The copy.
+        """
         twin = copy.copy(self)
         is_same = (
             attributes.get("source", self.source) is self.source and "padding" not in attributes

@@ -27,15 +27,19 @@ def from_arrays(
     shuffle: bool = True,
     seed: int | None = None,
 ) -> Pipeline:
-    """Makes a pipeline of arrays that have equally many rows. They are not copied.
+    """Makes a pipeline of arrays that are in memory or mapped from disk. They are not copied.
 
     Args:
-        arrays: `x`, `(x, y)` or `(x, y, sample_weight)`; each may be a tuple or dict of arrays.
-            For `padded`, an array may be a list of lists of any lengths, or a ragged tensor.
-        batch_size: Rows in a step, over all replicas together.
-        groups: Rows that must stay together and in order: a run length, or an id for each row.
+        arrays: `x`, `(x, y)` or `(x, y, sample_weight)`, with equally many rows. Each may be a
+            tuple or dict of arrays. For `padded`, an array may be a list of lists of any lengths,
+            or a ragged tensor.
+        batch_size: The number of rows in a step, over all replicas together.
+        groups: Rows that must stay together and in order. Pass a run length, or an id for each row.
         shuffle: Whether each epoch has a new order.
         seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+
+    Returns:
+        A pipeline whose batches have the structure of `arrays`.
     """
     source = ArraySource(as_arrays(arrays, "arrays", irregular=_as_sequences))
     return Pipeline(source, batch_size, groups=groups, shuffle=shuffle, seed=seed)

@@ -43,19 +43,32 @@ def from_directory(
     seed: int | None = None,
     max_bad_files: int = 0,
 ) -> Pipeline:
-    """Makes a pipeline of `(image, class id)` or `(image, mask)`, or of images alone.
-
-    Images are floats from 0 to 255. The arguments not listed here are those of `from_files`.
+    """Makes a pipeline of the images in a folder, with their classes or masks.
 
     Args:
-        directory: Holds a folder for each class, or the folders "images" and "masks", or images.
-        image_size: (height, width) to resize to. Without it, images keep their sizes, which may
-            differ if `batch_size` is 1.
-        channels: 1 for grey, 3 for RGB, 4 for RGBA, or None to keep those of the file.
-        masks: A folder or a pattern, whose files are paired with the images by name, or a
-            function from an image's path to its mask's.
-        colors: For colour-coded masks, each class's colours: a list, or a dict by class name.
-        void: The value or colour of pixels that have no class. They get the id 255.
+        directory: A folder that holds a folder for each class, or the folders "images" and "masks",
+            or just images.
+        batch_size: The number of rows in a step, over all replicas together.
+        image_size: The side, or the (height, width), to resize to. Without it, images keep their
+            sizes, which may differ only if `batch_size` is 1.
+        channels: 1 gives grey, 3 RGB and 4 RGBA. None keeps the file's own.
+        class_names: The name of each class id. By default, these are the sorted names that occur.
+        masks: A folder or a pattern whose files are paired with the images by name, or a function
+            from an image's path to its mask's.
+        colors: The colours of each class in colour-coded masks, as a list or as a dict by class
+            name.
+        void: The value or colour of mask pixels that have no class. They get the id 255.
+        groups: Rows that must stay together and in order. Pass a run length, an id for each row, a
+            column's name, or a function from a path to its group's id.
+        group_size: How many rows each group must have. An error names the incomplete groups.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+        max_bad_files: How many missing or damaged files may be left out, with their groups. One
+            more raises `BadFileError`.
+
+    Returns:
+        A pipeline of `(image, class id)`, of `(image, mask)`, or of images alone. Images are floats
+        from 0 to 255.
     """
     decoder, bad_files = Decoder(image_size, channels), BadFiles(max_bad_files)
     folder = _existing("directory", directory)

@@ -37,15 +37,24 @@ def from_files(
     seed: int | None = None,
     max_bad_files: int = 0,
 ) -> Pipeline:
-    """Makes a pipeline that yields each path, or `(path, label)`, for `.map` to load.
+    """Makes a pipeline of paths, for `map` to load.
 
     Args:
-        paths: A list, which keeps its order, or a pattern or folder, which is sorted naturally.
+        paths: A list, which keeps its order, or a pattern or a folder, whose files are sorted
+            naturally.
+        batch_size: The number of rows in a step, over all replicas together.
         labels: A label for each path, or a function of the path. Strings become class ids.
-        class_names: The name of each id. By default, the sorted names that occur.
-        groups: As for `from_arrays`, or a function of the path that returns its group's id.
-        group_size: How many files each group must have. Incomplete groups are named.
-        max_bad_files: How many files that cannot be loaded are left out, with their groups.
+        class_names: The name of each class id. By default, these are the sorted names that occur.
+        groups: Rows that must stay together and in order. Pass a run length, an id for each row, a
+            column's name, or a function from a path to its group's id.
+        group_size: How many rows each group must have. An error names the incomplete groups.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+        max_bad_files: How many missing or damaged files may be left out, with their groups. One
+            more raises `BadFileError`.
+
+    Returns:
+        A pipeline of paths, or of `(path, label)` if there are labels.
     """
     source = FileSource(find_files(paths), labels, class_names, BadFiles(max_bad_files))
     return pipeline_of(source, batch_size, groups, group_size, shuffle, seed)

@@ -50,26 +50,43 @@ def from_large_images(
 ) -> Pipeline:
     """Makes a pipeline of tiles from TIFF, DICOM and `.npy` files, reading only what each needs.
 
-    Tiles are floats of [height, width, channel]: rescaled as the file says, and bright where high.
-    `y` is the label, mask or boxes, or a dict of those if there are several. The arguments not
-    listed here are those of `from_files` and `from_directory`.
-
     Args:
-        stride: From one tile to the next; by default `tile_size`.
-        tiles_per_image: Samples that many, at new places in each epoch, instead of covering the
-            image. Then no file is opened before its turn.
-        channels: 1 or 3 converts between grey and colour. By default, they stay as stored.
-        normalize: Maps the file's window, the range of its bits or else that of its values to
+        paths: A list, which keeps its order, or a pattern or a folder, whose files are sorted
+            naturally.
+        batch_size: The number of rows in a step, over all replicas together.
+        tile_size: The side of a tile, or its (height, width).
+        stride: The distance from one tile to the next. By default it is `tile_size`.
+        tiles_per_image: Samples this many tiles at new places in each epoch, instead of covering
+            the image. Then no file is opened before its turn.
+        channels: 1 or 3 converts between grey and colour. By default, channels stay as stored.
+        normalize: True maps the file's window, the range of its bits or else that of its values to
             between 0 and 1. A pair (low, high) maps that range instead.
-        with_position: Makes `x` a dict of "tile", "image" (its number) and "offset" (top, left).
-        labels: One for each image, or a function of the path.
-        masks: A list in the order of `paths`, a function of the path, or a pattern or folder
-            whose files are paired by name.
-        boxes: For each image, rows of (left, top, right, bottom) and perhaps a class: in a list,
-            in a dict by path as `read_boxes` gives it, or from a function of the path.
+        with_position: Whether `x` is a dict of "tile", "image" (its number) and "offset" (top,
+            left).
+        labels: A label for each image, or a function of the path.
+        masks: A list in the order of `paths`, a function of the path, or a pattern or folder whose
+            files are paired by name.
+        colors: The colours of each class in colour-coded masks, as a list or as a dict by class
+            name.
+        void: The value or colour of mask pixels that have no class. They get the id 255.
+        boxes: For each image, rows of (left, top, right, bottom) and perhaps a class. Pass a list,
+            a dict by path as `read_boxes` returns it, or a function of the path.
         max_boxes: A tile's boxes are padded to [max_boxes, 5], with the class -1.
         near_boxes: The share of the `tiles_per_image` that are placed around a box.
         min_visible: A tile leaves out a box of which it holds less than this share.
+        class_names: The name of each class id. By default, these are the sorted names that occur.
+        groups: Rows that must stay together and in order. Pass a run length, an id for each row, a
+            column's name, or a function from a path to its group's id.
+        group_size: How many rows each group must have. An error names the incomplete groups.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+        max_bad_files: How many missing or damaged files may be left out, with their groups. One
+            more raises `BadFileError`.
+
+    Returns:
+        A pipeline of tiles, or of `(tile, y)`. Tiles are floats of [height, width, channel],
+        rescaled as the file says and bright where high. `y` is the label, the mask or the boxes, or
+        a dict of those if there are several.
     """
     one_of("channels", channels, (None, 1, 3))
     if tiles_per_image is not None and stride is not None:

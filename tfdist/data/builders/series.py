@@ -33,18 +33,25 @@ def from_series(
     shuffle: bool = True,
     seed: int | None = None,
 ) -> Pipeline:
-    """Makes a pipeline of `(past values, next values)`. No window spans two series.
-
-    `x` is [lag] or [lag, feature], oldest first. `y` is [horizon] or [horizon, feature], or just
-    [feature] for a horizon of 1.
+    """Makes a pipeline of windows of past and next values. No window spans two series.
 
     Args:
         series: An array of [time] or [time, feature], or a list of such arrays.
-        lags: How many past steps `x` holds, or which: [1, 12] is the last and the twelfth last.
+        batch_size: The number of rows in a step, over all replicas together.
+        lags: How many past steps `x` holds, or a list of which ones. [1, 12] means the last and the
+            twelfth last.
         horizon: How many steps `y` holds.
-        stride: Steps from one window to the next.
-        targets: What `y` is taken from, laid out like `series`. By default, `series` itself.
-        ids: For one array that holds several series, the series of each step.
+        stride: The number of steps from one window to the next.
+        targets: What `y` is taken from, laid out like `series`. By default it is `series` itself.
+        ids: For one array that holds several series, the series that each step belongs to.
+        groups: Windows that must stay together and in order. Pass a run length, an id for each
+            window, or a column's name.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+
+    Returns:
+        A pipeline of `(x, y)`. `x` is [lag] or [lag, feature], oldest first. `y` is [horizon] or
+        [horizon, feature], or just [feature] for a horizon of 1.
     """
     back = [whole_number("lags", lag) for lag in np.ravel(lags).tolist() or [0]]
     offsets = -np.unique(back)[::-1] if np.ndim(lags) else np.arange(-back[0], 0)

@@ -57,28 +57,44 @@ def from_csv(
     seed: int | None = None,
     max_bad_files: int = 0,
 ) -> Pipeline:
-    """Makes a pipeline with a row for each line: a path or features, and perhaps a label.
+    """Makes a pipeline with a row for each line of one or more CSV files.
 
-    `groups`, and `by` in `split`, may name any column. The arguments not listed here are those of
-    `from_files`.
+    Any column can serve as `groups`, or as `by` in `split`.
 
     Args:
-        file: A file, or several: a list, a pattern or a folder. Their columns go by name.
-        path: The column of paths; by default the one named "path", if there are no `features`.
-        features: A list of columns of numbers, which make a matrix; or one column of text; or a
-            dict from columns to `int`, `float`, `bool` or `str`, which makes `x` a dict. Without
-            paths, it is by default all columns but the label and `groups`.
-        as_dict: Makes `x` a dict with an array for each feature, of the type that its cells have.
-        label: A column, or several of numbers; by default the one named "label", unless that is
-            empty. `[]` means no labels.
-        label_separator: What stands between several classes in a cell. Then `y` has a 1 or a 0
+        file: One file, or several as a list, a pattern or a folder. Columns are matched by name.
+        batch_size: The number of rows in a step, over all replicas together.
+        path: The column that holds paths. Without `features`, it is by default the one named
+            "path".
+        features: The columns that make `x`. A list of columns of numbers makes a matrix, and one
+            column of text makes strings. A dict from columns to `int`, `float`, `bool` or `str`
+            makes a dict. Without paths, the default is all columns but the label and `groups`.
+        as_dict: Whether `x` is a dict with an array for each feature, of the type that its cells
+            have.
+        label: The column of labels, or several columns of numbers. By default it is the one named
+            "label", unless that is empty. Pass `[]` for no labels.
+        label_separator: The mark between several classes in one cell. With it, `y` has a 1 or a 0
             for each class.
-        blank: What an empty cell among the labels or features stands for, such as 0, or a dict
-            of that by column. Among features of text, it is by default the empty text.
-        root: Where relative paths start; by default the CSV file's folder.
-        image_size: If given, the files are decoded as by `from_directory`, and their names may
-            lack the extension.
-        decimal: The decimal mark, "." or ",".
+        blank: What an empty label or feature stands for, such as 0, or a dict of that by column. An
+            empty feature of text is by default the empty text.
+        class_names: The name of each class id. By default, these are the sorted names that occur.
+        root: The folder where relative paths start. By default it is that of the file which lists
+            them.
+        image_size: With a side or (height, width), the listed files are decoded as `from_directory`
+            does it, and their names may lack the extension.
+        channels: For decoded images, 1 gives grey, 3 RGB and 4 RGBA. None keeps the file's own.
+        encoding: The encoding of the file's text.
+        decimal: The decimal mark in a CSV file, which is "." or ",".
+        groups: Rows that must stay together and in order. Pass a run length, an id for each row, a
+            column's name, or a function from a path to its group's id.
+        group_size: How many rows each group must have. An error names the incomplete groups.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+        max_bad_files: How many missing or damaged files may be left out, with their groups. One
+            more raises `BadFileError`.
+
+    Returns:
+        A pipeline of `(x, y)`, or of `x` without labels. `x` is a path, an image or the features.
     """
     from tfdist.data.files.csv_file import CsvFile  # Arrow is slow to import.
     from tfdist.data.files.table import Table
@@ -113,10 +129,44 @@ def from_parquet(
     seed: int | None = None,
     max_bad_files: int = 0,
 ) -> Pipeline:
-    """Like `from_csv`, for Parquet files. It reads only the columns that are used.
+    """Makes a pipeline with a row for each row of one or more Parquet files.
 
-    Columns keep their types, and a null or NaN counts as an empty cell. A column of lists is a
-    feature with a further axis. Folders named like "year=2020" give their files such a column.
+    Only the columns in use are read. They keep their types, and a null or NaN counts as an empty
+    cell. A column of lists is a feature with a further axis. Folders with names such as "year=2020"
+    give their files that column.
+
+    Args:
+        file: One file, or several as a list, a pattern or a folder. Columns are matched by name.
+        batch_size: The number of rows in a step, over all replicas together.
+        path: The column that holds paths. Without `features`, it is by default the one named
+            "path".
+        features: The columns that make `x`. A list of columns of numbers makes a matrix, and one
+            column of text makes strings. A dict from columns to `int`, `float`, `bool` or `str`
+            makes a dict. Without paths, the default is all columns but the label and `groups`.
+        as_dict: Whether `x` is a dict with an array for each feature, of the type that its cells
+            have.
+        label: The column of labels, or several columns of numbers. By default it is the one named
+            "label", unless that is empty. Pass `[]` for no labels.
+        label_separator: The mark between several classes in one cell. With it, `y` has a 1 or a 0
+            for each class.
+        blank: What an empty label or feature stands for, such as 0, or a dict of that by column. An
+            empty feature of text is by default the empty text.
+        class_names: The name of each class id. By default, these are the sorted names that occur.
+        root: The folder where relative paths start. By default it is that of the file which lists
+            them.
+        image_size: With a side or (height, width), the listed files are decoded as `from_directory`
+            does it, and their names may lack the extension.
+        channels: For decoded images, 1 gives grey, 3 RGB and 4 RGBA. None keeps the file's own.
+        groups: Rows that must stay together and in order. Pass a run length, an id for each row, a
+            column's name, or a function from a path to its group's id.
+        group_size: How many rows each group must have. An error names the incomplete groups.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+        max_bad_files: How many missing or damaged files may be left out, with their groups. One
+            more raises `BadFileError`.
+
+    Returns:
+        A pipeline of `(x, y)`, or of `x` without labels. `x` is a path, an image or the features.
     """
     from tfdist.data.files.parquet_file import ParquetFile  # Arrow is slow to import.
     from tfdist.data.files.table import Table

@@ -46,12 +46,25 @@ def from_tfds(
 ) -> Pipeline:
     """Makes a pipeline of a data set that TFDS has prepared. It downloads nothing.
 
-    The arguments not listed here are those of `tfds.load` and `from_files`.
-
     Args:
-        name: A data set's name, the folder of one version of it, or its builder.
-        as_supervised: Whether to yield `(x, y)` and not a dict; by default, if the set has those.
-        class_names: The label's names, in the order of the ids that are wanted.
+        name: The data set's name, the folder of one version of it, or its builder.
+        batch_size: The number of rows in a step, over all replicas together.
+        split: The split to read, such as "test" or "train[:80%]".
+        data_dir: The folder in which TFDS keeps its data sets, if it is not the default one.
+        as_supervised: Whether examples are `(x, y)` instead of dicts. By default they are, if the
+            data set names such a pair.
+        decoders: Other ways to decode features, as `tfds.load` takes them.
+        class_names: The label's names, in the order of the ids that you want.
+        groups: Rows that must stay together and in order. Pass a run length, an id for each row, a
+            column's name, or a function from a path to its group's id.
+        group_size: How many rows each group must have. An error names the incomplete groups.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+        max_bad_files: How many missing or damaged files may be left out, with their groups. One
+            more raises `BadFileError`.
+
+    Returns:
+        A pipeline of `(x, y)`, or of dicts of features.
     """
     info = _prepared_builder(name, data_dir).info
     if as_supervised and not info.supervised_keys:

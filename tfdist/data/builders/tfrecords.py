@@ -40,10 +40,26 @@ def from_tfrecords(
     seed: int | None = None,
     max_bad_files: int = 0,
 ) -> Pipeline:
-    """Makes a pipeline that yields each serialised record, for `.map` to parse.
+    """Makes a pipeline of the serialised records in TFRecord files, for `map` to parse.
 
     Files may be of any number and size, and compressed. Each is indexed once, and a compressed one
-    is unpacked once, into the folder `TFDIST_CACHE_DIR`. The arguments are those of `from_files`.
+    is unpacked once, into the folder `TFDIST_CACHE_DIR`. Remote records are fetched ahead of their
+    turn.
+
+    Args:
+        paths: A list, which keeps its order, or a pattern or a folder, whose files are sorted
+            naturally.
+        batch_size: The number of rows in a step, over all replicas together.
+        groups: Rows that must stay together and in order. Pass a run length, an id for each row, a
+            column's name, or a function from a path to its group's id.
+        group_size: How many rows each group must have. An error names the incomplete groups.
+        shuffle: Whether each epoch has a new order.
+        seed: Selects the orders. By default it follows `keras.utils.set_random_seed`.
+        max_bad_files: How many missing or damaged files may be left out, with their groups. One
+            more raises `BadFileError`.
+
+    Returns:
+        A pipeline whose examples are the records, as bytes.
     """
     source = RecordSource(list(map(os.fspath, find_files(paths))), BadFiles(max_bad_files))
     return pipeline_of(source, batch_size, groups, group_size, shuffle, seed)

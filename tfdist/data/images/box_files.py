@@ -49,16 +49,20 @@ def read_boxes(
     encoding: str = "utf-8",
     decimal: str = ".",
 ) -> ImageBoxes:
-    """Reads a CSV file with a line for each box, or a COCO file, for `from_large_images`.
-
-    Returns:
-        A dict from each image's path to rows of (left, top, right, bottom, class id). Its
-        `class_names` are the given ones, or else the sorted names in the file.
+    """Reads each image's boxes from a CSV or a COCO file, for `from_large_images`.
 
     Args:
-        root: Where the images' paths start; by default the file's folder.
+        file: A CSV file with a line for each box, or a COCO file whose name ends in ".json".
+        root: The folder where the images' paths start. By default it is that of `file`.
         columns: The CSV file's own names for "path", "left", "top", "right", "bottom" (or "width"
-            and "height") and "class", where the usual ones do not find them.
+            and "height") and "class", where the usual names do not find them.
+        class_names: The name of each class id. By default, these are the sorted names that occur.
+        encoding: The encoding of the file's text.
+        decimal: The decimal mark in a CSV file, which is "." or ",".
+
+    Returns:
+        A dict from each image's path to rows of (left, top, right, bottom, class id). Its attribute
+        `class_names` names the ids.
     """
     file, class_names = storage.as_path(file), checked_names(class_names)
     if file.lower().endswith(".json"):

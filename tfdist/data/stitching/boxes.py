@@ -17,16 +17,20 @@ _OUTWARDS = np.array([-1, -1, 1, 1])
 def stitch_boxes(
     tiles: Pipeline, predict: Callable[[Any], Any], *, min_iou: float = 0.5
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each image's path, and rows of (left, top, right, bottom, class, score), best first.
+    """Finds the boxes of each whole image, from predictions on its tiles.
 
     Boxes of one class from two tiles become one if they agree in the area that both tiles see. So
     an object comes once where tiles overlap, and whole where their edges cut it.
 
     Args:
-        tiles: A pipeline of `from_large_images` whose tiles cover the images.
-        predict: From a batch of tiles to such rows for each, in the tile's own pixels. Rows of
-            the class -1 are padding.
-        min_iou: How well two boxes must agree there, as intersection over union.
+        tiles: A pipeline from `from_large_images` whose tiles cover the images.
+        predict: A function from a batch of tiles to rows of (left, top, right, bottom, class,
+            score) for each, in the tile's own pixels. Rows of the class -1 are padding.
+        min_iou: How well two boxes must agree to become one, as intersection over union.
+
+    Returns:
+        An iterator of each image's path with its boxes. They are rows of (left, top, right, bottom,
+        class, score), best first.
     """
     if not 0 < min_iou <= 1:
         raise ValueError(f"min_iou={min_iou!r} is not valid. Pass a number above 0, up to 1.")

@@ -17,15 +17,18 @@ from tfdist.machine.cache_folder import cache_folder
 def stitch_masks(
     tiles: Pipeline, predict: Callable[[Any], Any], *, threshold: float = 0.5
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each image's path, and its predicted class ids as [height, width].
+    """Makes a mask for each whole image, from predictions on its tiles.
 
     Where tiles overlap, their scores are averaged, with less weight near a tile's edge. Only one
-    row of tiles is held in memory: the mask is mapped from a temporary file.
+    row of tiles is held in memory, since the mask is mapped from a temporary file.
 
     Args:
-        tiles: A pipeline of `from_large_images` whose tiles cover the images.
-        predict: From a batch of tiles to scores of [tile, height, width, class].
-        threshold: With one score for each pixel, the id is 1 above it. Pass 0 for logits.
+        tiles: A pipeline from `from_large_images` whose tiles cover the images.
+        predict: A function from a batch of tiles to scores of [tile, height, width, class].
+        threshold: With one score for each pixel, the id is 1 above this value. Pass 0 for logits.
+
+    Returns:
+        An iterator of each image's path with its class ids, as [height, width].
     """
     return ((each.path, _mask(each, threshold)) for each in predicted_images(tiles, predict))
 
