@@ -63,7 +63,12 @@ def as_dataset(
         blocks = open_passes.pop(number, None) or passes.blocks(
             reader, lambda: steps(epoch, start, span.stop), least, most
         )
-        alike, arrays = next(blocks)
+        try:
+            alike, arrays = next(blocks)
+        except RuntimeError as error:
+            if passes.python_is_exiting():  # Prefetching goes on, and would print this error.
+                raise StopIteration from error
+            raise
         if (stop := start + len(alike)) < span.stop:
             open_passes[number] = blocks
         for old in list(open_passes)[:-_MOST_OPEN_PASSES]:

@@ -57,6 +57,16 @@ def blocks(
         threads.shutdown(wait=False, cancel_futures=True)
 
 
+def python_is_exiting() -> bool:
+    """Tells by the only public sign of it: no pool of threads takes work any more."""
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(int)
+    except RuntimeError:
+        return True
+    return False
+
+
 def _growing(runs: Iterable[Steps], length: int, most: int) -> Iterator[Steps]:
     for steps in runs:
         while len(steps):
