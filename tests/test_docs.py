@@ -14,7 +14,6 @@ from tests.pages import DOCS, assert_shows
 from tests.support import ROOT
 
 REFERENCE = DOCS / "api.md"
-PARTLY_DESCRIBED = ("data.", "predict_batches", "virtual_devices")
 
 
 def test_the_references_examples_give_what_they_show(tmp_path, monkeypatch):
@@ -45,7 +44,6 @@ def test_the_reference_has_every_public_name():
 def test_docstrings_describe_every_argument():
     names = {*public_names(), *(f"data.Pipeline.{name}" for name in public_methods())}
     names -= {"data.Pipeline", "data.Audit"}  # Users do not make these.
-    names = {name for name in names if not name.startswith(PARTLY_DESCRIBED)}
     wrong = []
     for name in sorted({*names, "callbacks.ProgressPlot.compare"}):
         function = functools.reduce(getattr, name.split("."), tfdist)

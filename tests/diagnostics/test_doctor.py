@@ -84,16 +84,11 @@ SOUND = {"keras": "3.16.0", "numpy": "2.5.5", "tensorflow": "2.22.1"}
     ("changes", "name", "status", "words"),
     [
         ({"numpy": "2.6.0"}, "numpy", "failed", "-m pip install 'numpy<2.6,>=2.5"),
-        ({"keras": "3.12.0"}, "keras", "failed", "-m pip install 'keras>=3.15"),
-        ({"keras": None}, "keras", "failed", "-m pip install 'keras>=3.15"),
+        ({"keras": "3.12.0"}, "keras", "failed", "-m pip install 'keras>=3.16"),
+        ({"keras": None}, "keras", "failed", "-m pip install 'keras>=3.16"),
         ({"tensorflow": None, "tensorflow-cpu": "2.19"}, "tensorflow-cpu", "failed", "-cpu>=2.20"),
-        ({"keras-hub": "0.32.0", "tokenizers": "0.23.3"}, "keras", "warning", "'keras<3.16,>="),
-        (
-            {"keras-hub": "0.32.0", "keras": "3.15.1", "tokenizers": "1.0.1"},
-            "tokenizers",
-            "warning",
-            "'tokenizers<1,",
-        ),
+        ({"keras-hub": "0.32.0", "tokenizers": "0.23.3"}, "keras-hub", "warning", "-hub>=0.34"),
+        ({"keras-hub": "0.34.1", "tokenizers": "1.0.1"}, "tokenizers", "warning", "'tokenizers<1,"),
     ],
 )
 def test_a_package_that_does_not_fit_is_named_with_its_command(

@@ -106,7 +106,7 @@ def test_the_image_takes_only_those_local_versions_that_fit(monkeypatch):
     lines = Path("vertex/requirements.txt").read_text().split()
     allowed = {each.name: each.specifier for each in map(Requirement, lines)}
     assert "tensorflow==2.22.1" in lines
-    assert list(allowed["keras"].filter(["3.15.1", "3.16.0"])) == ["3.15.1"]
+    assert list(allowed["keras"].filter(["3.15.1", "3.16.0"])) == ["3.16.0"]
     assert list(allowed["numpy"].filter(["2.5.5", "2.6.0"])) == ["2.5.5"]
 
 

@@ -72,6 +72,7 @@ class ModelCache:
             self.loops = {k: v for k, v in self.loops.items() if k[0].mode != options.mode}
         if key() not in self.loops:
             loop = self._new_loop(options, sample)
+            loop.metrics = None if options.mode == "predict" else self.metrics()
             self.loops[key()] = loop  # That may have built the model, so the key is taken anew.
         return self.loops[key()]
 

@@ -19,13 +19,15 @@ class RunningMetrics:
     def __init__(self, model: keras.Model, variables: ReplicaVariables) -> None:
         self._model, self._variables = model, variables
         self._state = list({id(v): v for v in model.metrics_variables}.values())
-        self._read: Callable[[], Any] = self._results
+        self._read: Callable[[], Any] = self.results
         self._reset, self._clear = self._reset_first, self._clear_others
         self._names: list[str] = []  # Of the results, in order.
-        if not model.run_eagerly and _are_keras_own(model):  # A user's may reset Python values too.
+        # Whether they are Keras's own, and give only numbers. A user's may reset Python values too.
+        self.are_plain = not model.run_eagerly and _are_keras_own(model)
+        if self.are_plain:
             self._reset = graphs.bound(graphs.traced(self._reset_first, []))
         if not model.run_eagerly:
-            self._read = graphs.bound(graphs.traced(self._results, []))
+            self._read = graphs.bound(graphs.traced(self.results, []))
             self._clear = graphs.bound(graphs.traced(self._clear_others, []))
 
     def reset(self) -> None:
@@ -33,8 +35,9 @@ class RunningMetrics:
         if self._variables.replicas.count > 1:
             self._clear()
 
-    def logs(self) -> dict[str, Any]:
-        scalars, others = self._read()
+    def logs(self, scalars: tf.Tensor | None = None) -> dict[str, Any]:
+        """`scalars` are what `results` has just given, for metrics that `are_plain`."""
+        scalars, others = self._read() if scalars is None else (scalars, {})
         numbers = iter(np.asarray(scalars).tolist())
         if not others:
             return dict(zip(self._names, numbers, strict=True))
@@ -68,7 +71,7 @@ class RunningMetrics:
             for copy in self._variables.copies(variable)[1:]:
                 copy.assign(tf.zeros(copy.shape, copy.dtype))
 
-    def _results(self) -> tuple[tf.Tensor, dict[str, Any]]:
+    def results(self) -> tuple[tf.Tensor, dict[str, Any]]:
         """Plain numbers come as one tensor, since each fetch from a GPU takes a while."""
         replicas = self._variables.replicas
         own = list(zip(*map(self._variables.copies, self._state), strict=True))
@@ -79,6 +82,7 @@ class RunningMetrics:
             results = dict(self._model.get_metrics_result())
         self._names = list(results)
         scalars = {name: each for name, each in results.items() if _is_scalar(each)}
+        self.are_plain &= len(scalars) == len(results)
         with tf.device(replicas.data_device(0)):
             stacked = tf.stack(list(scalars.values()))
         return stacked, {name: each for name, each in results.items() if name not in scalars}
@@ -90,8 +94,9 @@ def _is_scalar(value: Any) -> bool:
 
 def _are_keras_own(model: keras.Model) -> bool:
     metrics = [*model.metrics, *keras_api.compiled_metrics(model)]
-    resets = [model.reset_metrics, *(metric.reset_state for metric in metrics)]
-    return all(reset.__module__.startswith("keras.") for reset in resets)
+    methods = [model.reset_metrics, model.get_metrics_result]
+    methods += [method for each in metrics for method in (each.reset_state, each.result)]
+    return all(each.__module__.startswith("keras.") for each in methods)
 
 
 def as_python(logs: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def decide(traits: ModelTraits, devices: Devices, options: StepOptions) -> StepP
     xla = _xla(traits, devices, options)
     update = _update(traits, devices, options, xla.value)
     rows = traits.rows if division.value == "divided" else None
-    compiled = xla.value and options.mode != "predict" and not traits.outside_xla
+    compiled = xla.value and traits.has_small_outputs and not traits.outside_xla
     state = _state(traits, devices, options, division.value, update.value)
     is_sharded = state.value == "sharded"
     return StepPlan(

@@ -128,7 +128,8 @@ class PreparedStep:
     def _ask_xla(self, specs: Specs, exact: Specs) -> None:
         """XLA takes the whole trace if it can, and otherwise the regions between what it cannot."""
         plain = self._trace(specs, xla=False)
-        if under_xla.beyond_xla(replaying.working_operations(plain), self.variables):
+        members = replaying.working_operations(plain) if self.options.follows_format_1 else ()
+        if under_xla.beyond_xla(members, self.variables):
             self._learn(had_no_xla_in_format_1=True)
         causes = self._causes(trace := self._fused(plain))
         names = tuple(dict.fromkeys(map(under_xla.plain_name, causes)))
@@ -137,12 +138,12 @@ class PreparedStep:
             whole = self._fused(self._trace(specs, xla=True))
             obstacle = asking.xla_obstacle(whole, [KEY, FACTORS, *exact], self.variables)
         if obstacle and not self.traits.needs_fixed_rows and (flow := self._cut(trace)):
-            obstacle = asking.regions_obstacle(trace, flow, self.variables)
             self._learn(outside_xla=names or ("shapes that depend on the data",))
             kernels = filter(operations.row_wise_like, replaying.working_operations(trace))
             if not all(operations.flag(e, under_xla.UNDER_XLA) or e in causes for e in kernels):
                 self._give_up_fusions("the data decide some of the step's shapes")
                 return self._ask_xla(specs, exact)
+            obstacle = asking.regions_obstacle(trace, flow, self.variables)
         self._learn(xla_obstacle=obstacle)
 
     def _give_up_fusions(self, reason: str) -> None:

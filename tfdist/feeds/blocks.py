@@ -11,7 +11,11 @@ import tensorflow as tf
 
 from tfdist.data.composites import unpacked
 from tfdist.data.examples import present, restructure
+from tfdist.machine.cores import in_threads
 from tfdist.strategies.replicas import Replicas
+
+_BYTES_A_THREAD = 4 << 20
+_JOINED_ON_A_GPU = np.float16, np.float32, np.uint8
 
 type Tensors = list[tf.Tensor]
 type Division = Literal["divided", "whole"]
@@ -83,6 +87,8 @@ def _zeros(shape: tuple[int, ...], dtype: tf.DType) -> np.ndarray:
 def to_transit(array: np.ndarray | tf.Tensor, device: str) -> tf.Tensor:
     if isinstance(array, tf.Tensor):
         return array
+    if "GPU" in device and array.nbytes >= 2 * _BYTES_A_THREAD and array.dtype in _JOINED_ON_A_GPU:
+        return _sent_in_threads(array, device)
     if array.dtype == np.int32:
         array = array.view(transit_dtype(tf.int32).as_numpy_dtype)
     with tf.device("CPU:0"):
@@ -93,6 +99,15 @@ def to_transit(array: np.ndarray | tf.Tensor, device: str) -> tf.Tensor:
         return shared
     with tf.device(device):
         return tf.identity(shared)
+
+
+def _sent_in_threads(array: np.ndarray, device: str) -> tf.Tensor:
+    """TensorFlow first copies an array to pinned memory, at a fraction of the link's speed."""
+    flat, length = array.reshape(-1), _BYTES_A_THREAD // array.itemsize
+    parts = [flat[start : start + length] for start in range(0, len(flat), length)]
+    sent = in_threads(lambda part: to_transit(part, device), parts)
+    with tf.device(device):
+        return tf.reshape(tf.concat(sent, 0), array.shape)
 
 
 def transit_dtype(dtype: tf.DType) -> tf.DType:

@@ -12,7 +12,6 @@ import tensorflow as tf
 from tfdist.common.references import shallow_copy
 from tfdist.internals.keras_api import all_layers, own_attributes
 
-_MULTI = getattr(keras.optimizers, "MultiOptimizer", ())  # Keras 3.15 has none.
 _MOST_ITEMS = 256  # A longer container is data, such as a vocabulary.
 
 
@@ -79,7 +78,7 @@ def local_optimizer(optimizer: Any, rate_factor: Any, settings: Mapping[str, flo
         changes = {
             "inner_optimizer": local_optimizer(optimizer.inner_optimizer, rate_factor, settings)
         }
-    elif isinstance(optimizer, _MULTI):
+    elif isinstance(optimizer, keras.optimizers.MultiOptimizer):
         inner = [local_optimizer(each, rate_factor, {}) for each in optimizer._inner_optimizers]
         changes = {"_inner_optimizers": inner}
     else:

@@ -24,6 +24,9 @@ def virtual_devices(n: int) -> list[str]:
 
     Call it before anything uses TensorFlow's devices. Further GPUs are hidden. Logical devices run
     the same code as real ones, but they share one chip, so they add no speed.
+
+    Args:
+        n: How many devices to make.
     """
     n = whole_number("n", n)
     gpus = visible("GPU")

@@ -42,8 +42,15 @@ def predict_batches(
     "row", and `columns`. On a cluster every worker must run the loop, and gets every batch.
 
     Args:
+        model: A Keras model. It need not be compiled.
+        x: Any input that `fit` takes.
+        batch_size: The rows in a step, over all replicas; by default 32. Only arrays need it.
+        verbose: 0 prints nothing, 1 or "auto" a progress bar, and 2 a single line.
+        steps: How many batches to predict; by default all.
         columns: Names that `x.column` takes, such as "path" or a table's own. `x` must be a
             `Pipeline` for that.
+        micro_batch_size: The most rows that a replica takes at once, as in `predict`.
+        seed: Seeds the layers that draw random numbers outside training too.
     """
     check_model(model, "predict")
     names = [columns] if isinstance(columns, str) else list(columns)

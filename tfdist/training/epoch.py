@@ -165,11 +165,15 @@ class EpochRunner:
             self.metrics.reset()
 
     def logs(self, of_epoch: bool) -> Logs:
-        """As in Keras, what a step returns stands, unless it is just the model's metrics."""
+        """As in Keras, what a step returns stands, unless it is just the model's metrics.
+
+        A step's logs must be asked for before any callback has run.
+        """
         returned = self._prepared.model_step.logs() if self._has_run else None
         if returned is not None and not of_epoch:
             return as_python(returned)
-        logs = self.metrics.logs() if self.metrics else {}
+        is_fresh = not of_epoch and self._loop.metrics is self.metrics
+        logs = self.metrics.logs(self._loop.results if is_fresh else None) if self.metrics else {}
         return logs if returned is None or logs.keys() == returned.keys() else as_python(returned)
 
     def _follow_changes(self) -> bool:

@@ -14,7 +14,7 @@ from tfdist.feeds.blocks import Block
 from tfdist.strategies.replicas import Replicas
 
 # A call of the loop holds its outputs twice over before they are collected.
-_BYTES_PER_CALL = 16 << 20
+_BYTES_PER_CALL = 4 << 20
 _PARTS_TO_REORDER = 16
 
 

@@ -67,6 +67,7 @@ class ModelTraits:
     eager_variables: Sequence[tf.Variable] = ()  # Those that a model which runs eagerly has used.
     operations: frozenset[str] = frozenset()  # The types of those outside the update.
     rewrites: frozenset[object] = frozenset()  # Those that would replace any operation.
+    has_small_outputs: bool = True  # Whether a loop can set room aside for all its predictions.
     outputs_vary: bool = False  # Whether a batch's values decide the shape of its predictions.
     depends_on_micro_batches: bool = False  # Whether it has BatchNorm or draws random numbers.
     has_update: bool = False

@@ -22,6 +22,8 @@ from tfdist.engine.variables import ReplicaVariables, is_replicated
 from tfdist.feeds.blocks import Sample, from_transit
 from tfdist.internals import graphs, keras_api, operations, optimizer_api, tf_api
 
+_SMALL_OUTPUT_ROW = 512  # Bytes.
+
 
 def build(step: ModelStep, sample: Sample) -> ModelTraits:
     """Creates whatever variables are missing, under the model's strategy. It changes no others."""
@@ -95,9 +97,15 @@ def with_operations(traits: ModelTraits, trace: Any) -> ModelTraits:
         rewrites=rewritable(ordered, REWRITES),
         label_ranges=traits.label_ranges or traced_label_ranges(trace, arrays),
         depends_on_micro_batches=has_statistics or not types.isdisjoint(rules.RANDOM),
+        has_small_outputs=sum(map(_row_bytes, trace.outputs)) <= _SMALL_OUTPUT_ROW,
         has_update=bool(update),
         has_sparse_gradients=any(each.shape.rank and each.shape[0] is None for each in given),
     )
+
+
+def _row_bytes(tensor: tf.Tensor) -> float:
+    elements = tensor.shape[1:].num_elements()
+    return math.inf if elements is None else float(elements * tensor.dtype.size)
 
 
 def optimizer_state(model: keras.Model) -> list[keras.Variable]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfdist.common.seeds import mix
 from tfdist.engine.compiler.ahead import Job
+from tfdist.engine.metrics import RunningMetrics
 from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep
 from tfdist.feeds.blocks import Block, Tensors, to_transit
@@ -26,6 +27,9 @@ class Loop(Protocol):
 
     prepared: PreparedStep
     padding: Padding | None  # For batches that differ in length, if the loop can compile those.
+    # The metrics whose results a call may bring along, and those of the latest call if it did.
+    metrics: RunningMetrics | None
+    results: tf.Tensor | None
 
     def bind(
         self, block: Block, plan: StepPlan, seed: int, position: int, long_calls: bool

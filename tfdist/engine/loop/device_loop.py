@@ -17,6 +17,7 @@ from tfdist.engine.compiler import release
 from tfdist.engine.compiler.ahead import Job
 from tfdist.engine.loop.base import HOST, RunSteps, call_inputs, step_keys
 from tfdist.engine.loop.graph import ShapeKey, run_steps
+from tfdist.engine.metrics import RunningMetrics
 from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep, Specs
 from tfdist.engine.step import MicroBatch, Step, Work
@@ -39,6 +40,8 @@ class DeviceLoop:
         self.prepared, self._replicas = prepared, prepared.variables.replicas
         follows_format_1 = prepared.options.follows_format_1
         self.padding: Padding | None = None if follows_format_1 else PaddingProbe(prepared)
+        self.metrics: RunningMetrics | None = None
+        self.results: tf.Tensor | None = None
         self._traces: dict[Any, Any] = {}
         self._latest: tuple[ShapeKey, tuple[object, object], Step, Any] | None = None
         self._have_run: set[Any] = set()
@@ -86,7 +89,13 @@ class DeviceLoop:
             if last > first:
                 self._have_run |= kinds
                 step.end_call()
-            return outputs
+            if not key.fused or last == first:
+                self.results = None
+                return outputs
+            if self.prepared.options.mode == "predict":
+                return [np.concatenate(np.asarray(each)[first:last]) for each in outputs]
+            self.results = outputs[0] if outputs else None
+            return []
 
         return run
 
@@ -108,7 +117,7 @@ class DeviceLoop:
             # The other replicas find its code and its tuning. All at once, each would start anew.
             for data in {each[0].shape[1]: each for each in block.data}.values():
                 yield self._rehearsal(step, block, data)
-        if self.prepared.options.mode != "predict":
+        if key.fused or self.prepared.options.mode != "predict":
             yield functools.partial(self.bind(block, plan, 0, 0, long_calls), 0, 0, None)
 
     def _call_for(self, block: Block, data: Tensors, key: ShapeKey) -> tuple[Step, Any]:
@@ -186,7 +195,12 @@ class DeviceLoop:
 
     @graphs.tracing()
     def _function(self, step: Step, specs: Specs, micro_batches: int, key: ShapeKey) -> Any:
-        loop = functools.partial(run_steps, step, self.prepared.variables, key)
+        def loop(*tensors: tf.Tensor) -> Tensors:
+            """Fetching the logs apart would take as long as a small model's step."""
+            outputs = run_steps(step, self.prepared.variables, key, *tensors)
+            metrics = self.metrics if key.fused and self._replicas.count == 1 else None
+            return [metrics.results()[0]] if metrics and metrics.are_plain else outputs
+
         if key.plan.loop.value == "eager":
             return loop
         if (kind := (key, specs)) not in self._traces:

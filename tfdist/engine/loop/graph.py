@@ -49,7 +49,10 @@ def run_steps(
     spans: tf.Tensor,
     *leaves: tf.Tensor,
 ) -> Tensors:
-    """With `key.lengths`, the first leaves say where each array's data end in each step."""
+    """With `key.lengths`, the first leaves say where each array's data end in each step.
+
+    A loop that is `fused` returns each output as [step, row, ...], for all steps of the block.
+    """
     plan, count, unroll, lengths, is_balanced = key
     ends, leaves = leaves[: len(lengths or ())], leaves[len(lengths or ()) :]
     replicas, devices = variables.replicas, variables.replicas.devices
@@ -113,14 +116,16 @@ def run_steps(
         )
         with tf.device(HOST):
             collected = [
-                (array or _array(output.dtype, last - first)).write(step - first, output)
+                (array or _array(output.dtype, room)).write(step - offset, output)
                 for array, output in itertools.zip_longest(collected, outputs)
             ]
             return step + 1, collected
 
     with tf.device(HOST):
         dtypes = run_step.output_dtypes(bool(owners))
-        collected = [_array(dtype, last - first) for dtype in dtypes]
+        # XLA would compile anew for each number of steps, so it fills room for all.
+        room, offset = (tf.shape(keys)[0], 0) if key.fused else (last - first, first)
+        collected = [_array(dtype, room) for dtype in dtypes]
     if plan.loop.value == "eager":
         for step in tf.range(first, last):
             _, collected = body(step, collected)
@@ -130,7 +135,7 @@ def run_steps(
             state = _repeat(body, devices[0], state, last, stride)
         collected = state[1]
     with tf.device(HOST):
-        return [array.concat() for array in collected]
+        return [array.stack() if key.fused else _joined(array) for array in collected]
 
 
 def _repeat(body: Callable[..., Any], device: str, state: Any, last: tf.Tensor, stride: int) -> Any:
@@ -149,6 +154,11 @@ def _repeat(body: Callable[..., Any], device: str, state: Any, last: tf.Tensor, 
     # A loop on a GPU sends its condition there and back, which waits for all earlier work.
     with tf.device(HOST):
         return tf.while_loop(room_left, strides, state, parallel_iterations=2)
+
+
+def _joined(array: tf.TensorArray) -> tf.Tensor:
+    """Large outputs come a step at a time, and are then not copied."""
+    return tf.cond(array.size() == 1, lambda: array.read(0), array.concat)
 
 
 def _array(dtype: tf.DType, size: tf.Tensor) -> tf.TensorArray:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -41,9 +41,15 @@ def rewritable(
 def _substitutes(
     operations: Iterable[tf.Operation], rewrites: Sequence[Rewrite]
 ) -> Iterator[tuple[Rewrite, tf.Operation, Substitute]]:
-    for rewrite, operation in itertools.product(rewrites, operations):
-        if operation.type in rewrite.operations and (substitute := rewrite.substitute(operation)):
-            yield rewrite, operation, substitute
+    """Where several rewrites fit one operation, the last of them counts."""
+    by_type = collections.defaultdict(list)
+    for rewrite in rewrites:
+        for kind in rewrite.operations:
+            by_type[kind].append(rewrite)
+    for operation in operations:
+        for rewrite in by_type[operation.type]:
+            if substitute := rewrite.substitute(operation):
+                yield rewrite, operation, substitute
 
 
 def rewritten(function: Any, rewrites: Sequence[Rewrite]) -> graphs.FlatFunction:

@@ -16,6 +16,7 @@ from tfdist.engine.analysis.facts import Mode
 from tfdist.engine.analysis.sizes import DATA_DEPENDENT_SHAPES
 from tfdist.engine.compiler.ahead import Job
 from tfdist.engine.loop.base import HOST, RunSteps, call_inputs, step_keys
+from tfdist.engine.metrics import RunningMetrics
 from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep
 from tfdist.engine.step import MicroBatch, Work
@@ -40,6 +41,8 @@ class TpuLoop:
     """Runs a step under `strategy.run`, with the same static shapes on every core."""
 
     padding: Padding | None = None
+    metrics: RunningMetrics | None = None
+    results: tf.Tensor | None = None
 
     def __init__(self, prepared: PreparedStep) -> None:
         self.prepared, self._model = prepared, prepared.model_step.model
