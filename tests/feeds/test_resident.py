@@ -1,8 +1,11 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import tfdist
 from tests.checkpoints.support import X, Y, crash, new, plain_fit, rewinder
+from tests.support import build_on, one_weight, weight_of
 from tfdist.callbacks import Checkpoint
 from tfdist.data.builders.arrays import ArraySource
 from tfdist.data.reader import Reader
@@ -52,3 +55,18 @@ def test_arrays_on_the_device_train_and_resume_to_the_same_bits(
     np.testing.assert_equal(fit(rewind()), expected)
     crash(fit, rewind(), tmp_path, step=3)
     np.testing.assert_equal(fit(rewind(), Checkpoint(tmp_path)), expected)
+
+
+def test_a_callbacks_change_to_arrays_on_the_device_counts_from_the_next_epoch(monkeypatch):
+    monkeypatch.setattr(resident, "suits", lambda _: True)
+    x, model = (
+        np.ones((4, 1), "float32"),
+        build_on(1, lambda: one_weight(keras.optimizers.SGD(1.0))),
+    )
+
+    def change(epoch, logs):
+        x[3] = [1, 5, 5, 9][epoch]
+
+    changing = keras.callbacks.LambdaCallback(on_epoch_begin=change)
+    tfdist.fit(model, x, x, batch_size=4, epochs=4, callbacks=[changing], verbose=0)
+    assert weight_of(model) == -(1 + 2 + 2 + 3)  # The sum of the epochs' means.

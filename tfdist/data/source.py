@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from tfdist.data.bad_files import BadFileError, BadFiles, blaming
 from tfdist.data.examples import is_ragged, present, size_in_bytes
 from tfdist.data.permutation import Indices
+from tfdist.machine.cores import in_threads
 
 # For each row, a number that is new in each epoch. All randomness in a source comes from it.
 type Draws = NDArray[np.uint64]
@@ -23,6 +25,7 @@ type Draws = NDArray[np.uint64]
 type Columns = dict[str, Callable[[], np.ndarray]]
 
 _MAX_COMPARED_BYTES = 128 << 20
+_BYTES_A_THREAD = 8 << 20
 
 
 class Source(abc.ABC):
@@ -85,6 +88,10 @@ class Source(abc.ABC):
         rows = np.arange(0, self.num_rows, stride)
         chunks = np.array_split(rows, min(len(rows) * self.row_bytes // (1 << 22) + 1, len(rows)))
         return checksum_of(a for c in chunks for a in present(self.load(c, no_draws(len(c)))))
+
+    def stamp(self) -> object:
+        """For a source `in_memory`, a value that changes whenever any byte of its arrays does."""
+        return None
 
     @functools.cached_property
     def first(self) -> tuple[int, Any]:
@@ -209,6 +216,9 @@ class Derived(Source):
     def checksum(self) -> int:
         return self.parent.checksum()
 
+    def stamp(self) -> object:
+        return self.parent.stamp()
+
     @property
     def working_bytes(self) -> int:
         return max(self.row_bytes, self.parent.working_bytes)
@@ -249,6 +259,16 @@ def ancestors(source: Source) -> Iterator[Source]:
 
 def no_draws(count: int) -> Draws:
     return np.zeros(count, np.uint64)
+
+
+def stamp_of(arrays: Iterable[np.ndarray]) -> list[int]:
+    """Checksums of all that is in arrays of numbers, about as fast as memory can be read."""
+    parts = [
+        part
+        for array in arrays
+        for part in np.array_split(array, min(array.nbytes // _BYTES_A_THREAD + 1, len(array)))
+    ]
+    return in_threads(lambda part: google_crc32c.value(np.ascontiguousarray(part)), parts)
 
 
 def checksum_of(arrays: Iterable[np.ndarray | None]) -> int:

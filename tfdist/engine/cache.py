@@ -12,6 +12,7 @@ from tfdist.engine.analysis.facts import Devices, Mode, StepOptions
 from tfdist.engine.loop.base import Loop
 from tfdist.engine.loop.device_loop import DeviceLoop
 from tfdist.engine.metrics import RunningMetrics
+from tfdist.engine.plan import StepPlan
 from tfdist.engine.preparing import PreparedStep
 from tfdist.engine.tpu.loop import TpuLoop, check_for_tpu
 from tfdist.engine.variables import ReplicaVariables
@@ -101,6 +102,11 @@ class ModelCache:
     @property
     def uses_xla(self) -> bool:
         return any(each.prepared.plan().xla.value for each in self.loops.values())
+
+    def plan(self, mode: Mode) -> StepPlan:
+        """That of the newest loop for this mode."""
+        *_, newest = (each for key, each in self.loops.items() if key[0].mode == mode)
+        return newest.prepared.plan()
 
     def sharing(self, variables: list[tf.Variable]) -> WeightSharing:
         key, shards = tuple(map(id, variables)), self.variables.shards

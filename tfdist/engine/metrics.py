@@ -37,7 +37,9 @@ class RunningMetrics:
 
     def logs(self, scalars: tf.Tensor | None = None) -> dict[str, Any]:
         """`scalars` are what `results` has just given, for metrics that `are_plain`."""
-        scalars, others = self._read() if scalars is None else (scalars, {})
+        others: dict[str, Any] = {}
+        if scalars is None:
+            scalars, others = self._read()
         numbers = iter(np.asarray(scalars).tolist())
         if not others:
             return dict(zip(self._names, numbers, strict=True))

@@ -114,6 +114,7 @@ def open_feed(
         steps=_within_limit(steps, x.steps_per_epoch),
         carry_on=names is TRAINING,
         read_often=names in (TRAINING, VALIDATION),
+        steered=steered,
     )
 
 

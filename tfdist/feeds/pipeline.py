@@ -48,8 +48,12 @@ class PipelineFeed:
         steps: int | None,
         carry_on: bool,
         read_often: bool,
+        steered: bool = False,
     ) -> None:
-        """With `carry_on`, an epoch of `steps` steps starts where the one before it ended."""
+        """With `carry_on`, an epoch of `steps` steps starts where the one before it ended.
+
+        With `steered`, a callback may change arrays between epochs.
+        """
         self._pipeline, self._replicas = pipeline, replicas
         self._reader = pipeline.reader()
         self._source = source = self._reader.source
@@ -71,6 +75,8 @@ class PipelineFeed:
         self._resident = read_often and resident.suits(replicas) and resident.fits(self._reader)
         self._capacity = steps_per_block(replicas, self._batch_bytes, self._resident)
         self._capacity = 1 if source.varies else self._capacity
+        self._is_watched = self._resident and steered
+        self._stamp: object = None
         self._read_early = _NOTHING
         self._affordable_steps = MAX_STEPS if source.in_memory else 1
 
@@ -92,10 +98,13 @@ class PipelineFeed:
         return one_ahead(self._epoch(epoch if self._carry_on else 0, at.step, cut))
 
     def _epoch(self, epoch: int, start: int, cut: Cut) -> Iterator[Block]:
+        if self._is_watched and (stamp := self._source.stamp()) != self._stamp:
+            self._stamp = stamp
+            self.close()  # The copy on the GPU is out of date.
         (wanted, blocks), self._read_early = self._read_early, _NOTHING
         yield from blocks if wanted == (epoch, start, cut) else self._blocks(epoch, start, cut)
         if self._resident:
-            # The last block is still running, and no callback can change rows that are on the GPU.
+            # The last block is still running, so this takes no time from training.
             blocks = self._blocks(following := epoch + self._carry_on, 0, cut)
             self._read_early = (following, 0, cut), itertools.chain([next(blocks)], blocks)
 

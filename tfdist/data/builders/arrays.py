@@ -16,7 +16,7 @@ from tfdist.data.composites import Packed, is_composite, packed
 from tfdist.data.digits import as_matrix
 from tfdist.data.permutation import Indices
 from tfdist.data.pipeline import Pipeline
-from tfdist.data.source import Columns, Draws, Source
+from tfdist.data.source import Columns, Draws, Source, stamp_of
 
 
 def from_arrays(
@@ -56,6 +56,9 @@ class ArraySource(Source):
 
     def load(self, rows: Indices, draws: Draws) -> Any:
         return bulk.each_leaf(lambda array: _take(array, rows), self._arrays)
+
+    def stamp(self) -> object:
+        return stamp_of(bulk.present(self._arrays))
 
     def columns(self) -> Columns:
         y = self._arrays[1] if isinstance(self._arrays, tuple) and len(self._arrays) > 1 else None

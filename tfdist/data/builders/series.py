@@ -16,7 +16,7 @@ from tfdist.data.examples import delivered, is_nested
 from tfdist.data.ids import number_ids
 from tfdist.data.permutation import Indices
 from tfdist.data.pipeline import Pipeline
-from tfdist.data.source import Columns, Draws, Source, checksum_of
+from tfdist.data.source import Columns, Draws, Source, checksum_of, stamp_of
 from tfdist.data.subsets import PerRow
 
 
@@ -117,6 +117,9 @@ class SeriesSource(Source):
     def checksum(self) -> int:
         layout = np.r_[self._offsets, self._horizon, self._stride, self._starts]
         return checksum_of([self._values, self._targets, layout])
+
+    def stamp(self) -> object:
+        return stamp_of([self._values, self._targets])
 
     def _locate(self, rows: Indices) -> tuple[Indices, Indices]:
         """Each row's series, and the time in it of its first target."""

@@ -224,6 +224,8 @@ class _Search:
             return plainer
         costs = np.array([self._step(plainer), self._step(other)])
         changes_result = other.setup.precision != plainer.setup.precision
+        if changes_result:  # It must win even if noise alone has held the plainer one up.
+            costs[0] /= plainer.doubt
         if steps := (self._epochs or 0) * (self._sample.steps_per_epoch or 0):
             # If it seems to compile faster, the earlier trial has loaded its libraries for it.
             start = max(other.start_seconds, plainer.start_seconds * changes_result)

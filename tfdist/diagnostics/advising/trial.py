@@ -41,6 +41,7 @@ class Trial:
     used_xla: bool = False
     gradient_bytes: int = 0
     peak_bytes: int = 0
+    memory: str = ""  # What each replica needs besides activations, as the plan says it.
     noise_scale: float | None = None
     doubt: float = 1  # An idle machine's step may be so many times as fast.
 
@@ -118,6 +119,7 @@ class Bench:
             float(start),
             used_xla=ModelCache.of(model).uses_xla,
             gradient_bytes=sum(w.numpy().nbytes for w in model.trainable_weights),
+            memory=ModelCache.of(model).plan("train").memory.reason,
             peak_bytes=_peak_bytes(setup),
             doubt=doubt,
         )
