@@ -14,24 +14,23 @@ from tfdist.strategies import loopback
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's socket options")
 
-ISOLATED = ["unshare", "--map-root-user", "--net"]
-
 
 @pytest.mark.processes
-def test_no_port_ever_answers_another_network():
-    trial = " ".join(ISOLATED) + " ip link add name a0 type veth peer name b0"
-    if subprocess.run(trial, shell=True, capture_output=True).returncode:
-        pytest.skip("needs unshare and ip, and the right to make network namespaces")
+def test_no_port_ever_answers_another_network(make_hosts):
+    hosts, program = make_hosts(), (sys.executable, two_networks.__file__)
     settings = {"CUDA_VISIBLE_DEVICES": "-1", "TFDIST_TIMEOUT_SECONDS": "120"}
-    result = subprocess.run(
-        [*ISOLATED, sys.executable, two_networks.__file__, "main"],
-        env=os.environ | settings | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    outsider = hosts.on(1, *program, "outsider", hosts.addresses[0])
+    with subprocess.Popen(outsider, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as knocking:
+        result = subprocess.run(
+            hosts.on(0, *program, "cluster"),
+            env=os.environ | settings | {"PYTHONPATH": str(ROOT)},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        reached = knocking.communicate()[0].decode()
     assert result.returncode == 0, result.stderr
-    assert result.stdout == f"[{two_networks.OPEN_PORT}]\n"
+    assert reached == f"[{two_networks.OPEN_PORT}]\n"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import queue
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,8 +55,25 @@ def place_in_cluster(strategy: tf.distribute.Strategy) -> tuple[int, int]:
 
 
 def post(key: str, value: str) -> None:
-    """Writes to the store that TensorFlow's coordination service keeps on the chief."""
-    context.context().set_config_key_value(key, value)
+    """Sends a value to the store that TensorFlow's coordination service keeps on the chief.
+
+    It returns at once, and `fetch` tells when the value is there. A key keeps its first value.
+    """
+    _outbox().put((key, value))
+
+
+@functools.cache
+def _outbox() -> queue.SimpleQueue[tuple[str, str]]:
+    """Starts the thread that writes. On a dead link, TensorFlow's write does not time out."""
+    outbox: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
+
+    def write() -> None:
+        while True:
+            with contextlib.suppress(tf.errors.OpError):
+                context.context().set_config_key_value(*outbox.get())
+
+    threading.Thread(target=write, name="tfdist-outbox", daemon=True).start()
+    return outbox
 
 
 def fetch(key: str, milliseconds: int) -> str | None:

@@ -1,4 +1,4 @@
-"""Waits for a cluster's workers to start, or to end. TensorFlow would not say who is missing."""
+"""Finds by their ports which workers have started, ended or been cut off. TensorFlow cannot."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tfdist.platforms.cluster import host_and_port, is_loopback
 _SECONDS_TO_CONNECT = 2
 _SECONDS_BETWEEN_NOTES = 30
 _MOST_NAMED = 8
+_THREADS = 32
 
 
 def wait_for_all(cluster: Cluster, seconds: float, fix: str) -> None:
@@ -35,16 +36,14 @@ def wait_for_all(cluster: Cluster, seconds: float, fix: str) -> None:
             f"Worker {cluster.rank} cannot listen on port {port}, which {cluster.source} gives it "
             f"({error.strerror}). End the process that has that port, or choose another."
         ) from None
-    missing = dict(enumerate(cluster.addresses))
-    del missing[cluster.rank]
+    missing = _others(cluster)
     began = noted = time.monotonic()
-    with listener, concurrent.futures.ThreadPoolExecutor(32) as threads:
+    with listener, concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
         while True:
             answers = zip(missing.items(), threads.map(_listens, missing.values()), strict=True)
             if not (missing := dict(worker for worker, listens in answers if not listens)):
                 return
-            named = [f"worker {rank} ({address})" for rank, address in missing.items()]
-            listed = ", ".join(named[:_MOST_NAMED]) + ", and others" * (len(named) > _MOST_NAMED)
+            listed = _listed(missing)
             if (now := time.monotonic()) > began + seconds:
                 raise TimeoutError(
                     f"After {seconds:g} s, worker {cluster.rank} still misses {listed}. Check "
@@ -63,9 +62,33 @@ def wait_until_gone(addresses: list[str], seconds: float) -> None:
             time.sleep(0.05)
 
 
-def _listens(address: str) -> bool:
+def out_of_reach(cluster: Cluster) -> str:
+    """Names the workers whose machines do not answer at all, not even with a refusal.
+
+    TensorFlow says of these too that they have crashed.
+    """
+    others = _others(cluster)
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
+        answers = zip(others.items(), threads.map(_listens, others.values()), strict=True)
+        silent = _listed(dict(worker for worker, listens in answers if listens is None))
+    return silent and f"{silent}. Nothing answers there: the network is cut, or a machine is down."
+
+
+def _others(cluster: Cluster) -> dict[int, str]:
+    return {rank: each for rank, each in enumerate(cluster.addresses) if rank != cluster.rank}
+
+
+def _listed(workers: dict[int, str]) -> str:
+    named = [f"worker {rank} ({address})" for rank, address in workers.items()]
+    return ", ".join(named[:_MOST_NAMED]) + ", and others" * (len(named) > _MOST_NAMED)
+
+
+def _listens(address: str) -> bool | None:
+    """Returns whether a program listens at `address`, or None if its machine gives no answer."""
     try:
         with socket.create_connection(host_and_port(address), _SECONDS_TO_CONNECT) as connection:
             return connection.getsockname() != connection.getpeername()  # TCP can reach itself.
-    except OSError:  # A name may resolve only once its machine has started.
+    except ConnectionError:
         return False
+    except OSError:  # A name may resolve only once its machine has started.
+        return None

@@ -19,6 +19,11 @@ from tfdist.strategies import arrival, loopback
 from tfdist.strategies.workers import TIMEOUT_VARIABLE, OtherWorkerError, timeout_seconds
 
 _SECONDS_TO_ARRIVE = 3600
+_ERRORS_OF_A_LOSS = (
+    tf.errors.AbortedError,
+    tf.errors.DeadlineExceededError,  # On a worker that is cut off from the chief.
+    tf.errors.UnavailableError,
+)
 
 
 def join(cluster: Cluster) -> tf.distribute.MultiWorkerMirroredStrategy:
@@ -43,21 +48,25 @@ def join(cluster: Cluster) -> tf.distribute.MultiWorkerMirroredStrategy:
     if threading.current_thread() is threading.main_thread():
         # TensorFlow has just taken SIGTERM, and would only log it.
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
-    if code := restarting_exit_code():
-        _exit_after_a_loss_with(code)
+    _report_losses(cluster, restarting_exit_code())
     return strategy
 
 
-def _exit_after_a_loss_with(code: int) -> None:
+def _report_losses(cluster: Cluster, exit_code: int | None) -> None:
+    """Makes a program that a lost worker ends name the cause, and ask for a restart."""
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, stack: TracebackType | None) -> None:
+        # Outside tfdist's calls, as when variables are made, the error is TensorFlow's own.
+        if (lost := isinstance(error, _ERRORS_OF_A_LOSS)) and (
+            who := arrival.out_of_reach(cluster)
+        ):
+            error.add_note(f"Worker {cluster.rank} lost {who}")
         report(kind, error, stack)
         # Workers that disagree raise no error of TensorFlow's, and would only disagree again.
-        lost = isinstance(error, OtherWorkerError) and isinstance(
-            error.__cause__, tf.errors.OpError
-        )
-        if lost or isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError):
-            raise SystemExit(code)
+        if isinstance(error, OtherWorkerError):
+            lost = isinstance(error.__cause__, tf.errors.OpError)
+        if lost and exit_code:
+            raise SystemExit(exit_code)
 
     sys.excepthook = hook

@@ -84,18 +84,9 @@ class Workers:
         """Sums a few numbers over the workers. Each thread that talks needs its own `channel`."""
         if self.count == 1:
             return np.array(values, np.float64)
-        with tf.device("CPU:0"), _waiting():
-            total = tf.raw_ops.CollectiveReduceV2(
-                input=tf.constant(values, tf.float64),
-                instance_key=_instance_key(channel, 0, len(values)),
-                merge_op="Add",
-                final_op="Id",
-                ordering_token=[],
-                group_size=self.count,
-                group_key=_GROUP_KEY + channel,
-                communication_hint="ring",
-            )
-        return np.asarray(total)
+        with _waiting():
+            instance = _instance_key(channel, 0, len(values))
+            return _summed(values, self.count, _GROUP_KEY + channel, instance)
 
     def broadcast(self, arrays: Sequence[Any], sender: int = 0, channel: int = 0) -> list[Any]:
         """Returns the sender's arrays on every worker."""
@@ -147,8 +138,7 @@ class Workers:
         except BaseException as error:
             if not self._broken:
                 self._own_failure = f"worker {self.rank} failed with {error!r:.500}"
-                with contextlib.suppress(tf.errors.OpError):  # Another may have been first.
-                    cluster_api.post(key, self._own_failure)
+                self._tell(key, self._own_failure)
             raise
         finally:
             ended.set()
@@ -193,13 +183,20 @@ class Workers:
             if not cluster_errors.LOST_CONNECTION.search(error.message):
                 raise
             self._broken = True
-            named = cluster_errors.LOST_WORKER.findall(error.message)
-            who = "another worker" if self.count > 2 else f"worker {1 - self.rank}"
             raise OtherWorkerError(
-                f"Worker {self.rank} lost {' '.join(named[-1]) if named else who}, which has "
-                "crashed, frozen or been shut down. The cause is at the end of that worker's log. "
+                f"Worker {self.rank} lost {self._who_and_why(error)} "
                 "Start all workers again: with a Checkpoint callback, training resumes."
             ) from error
+
+    def _who_and_why(self, error: tf.errors.OpError) -> str:
+        if (cluster := find_cluster()) and (cut_off := arrival.out_of_reach(cluster)):
+            return cut_off
+        named = cluster_errors.LOST_WORKER.findall(error.message)
+        who = "another worker" if self.count > 2 else f"worker {1 - self.rank}"
+        return (
+            f"{' '.join(named[-1]) if named else who}, which has crashed, frozen or been shut "
+            "down. The cause is at the end of that worker's log."
+        )
 
     def leave_with_the_program(self) -> None:
         atexit.register(self._leave)
@@ -208,16 +205,25 @@ class Workers:
         """Tells a worker that waits for this one that it waits in vain."""
         if self._broken:
             return
+        key = self._key(self._meetings + 1)
+        self._tell(f"{key}/{self.rank}", json.dumps(["the end of its program", None]))
+        # The chief holds the messages, and a platform may end all workers when it ends.
+        if not self.is_chief or hasattr(sys, "last_value"):
+            return
+        patience = _SECONDS_TO_LEAVE if self._interrupted else timeout_seconds(_DEFAULT_TIMEOUT)
+        deadline = time.monotonic() + patience
+        with contextlib.suppress(tf.errors.OpError):  # One is lost, but others may still work.
+            if not all(self._await(f"{key}/{rank}", deadline) for rank in range(1, self.count)):
+                return
+            deadline = time.monotonic() + _SECONDS_TO_LEAVE
+        if cluster := find_cluster():
+            arrival.wait_until_gone(cluster.addresses[1:], deadline - time.monotonic())
+
+    def _tell(self, key: str, value: str) -> None:
+        """Posts a last word, and stays until it has arrived, if it can."""
+        cluster_api.post(key, value)
         with contextlib.suppress(tf.errors.OpError):
-            key = self._key(self._meetings + 1)
-            cluster_api.post(f"{key}/{self.rank}", json.dumps(["the end of its program", None]))
-            # The chief holds the messages, and a platform may end all workers when it ends.
-            if self.is_chief and not hasattr(sys, "last_value"):
-                patience = timeout_seconds(_DEFAULT_TIMEOUT)
-                deadline = time.monotonic() + (_SECONDS_TO_LEAVE if self._interrupted else patience)
-                heard = [self._await(f"{key}/{rank}", deadline) for rank in range(1, self.count)]
-                if all(heard) and (cluster := find_cluster()):
-                    arrival.wait_until_gone(cluster.addresses[1:], _SECONDS_TO_LEAVE)
+            self._await(key, time.monotonic() + _SECONDS_TO_LEAVE)
 
     def _await(self, key: str, deadline: float) -> str | None:
         # Short waits, so that Ctrl-C is heard.
@@ -225,7 +231,12 @@ class Workers:
             while (value := cluster_api.fetch(key, _POLL_MILLISECONDS)) is None:
                 if self._failure or time.monotonic() > deadline:
                     break
+                self._raise_if_one_is_lost()
         return value
+
+    def _raise_if_one_is_lost(self) -> None:
+        """Sums over this worker alone. TensorFlow tells of a loss only by failing collectives."""
+        _summed([0], 1, _GROUP_KEY - 1 - self.rank, _instance_key(0, 0, 0) - 1 - self.rank)
 
 
 def timeout_seconds(default: float) -> float:
@@ -233,6 +244,21 @@ def timeout_seconds(default: float) -> float:
         return float(os.environ.get(TIMEOUT_VARIABLE) or default)
     except ValueError:
         raise ValueError(f"{TIMEOUT_VARIABLE} is not valid. Set it to a number.") from None
+
+
+def _summed(values: Sequence[float], workers: int, group: int, instance: int) -> np.ndarray:
+    with tf.device("CPU:0"):
+        total = tf.raw_ops.CollectiveReduceV2(
+            input=tf.constant(values, tf.float64),
+            instance_key=instance,
+            merge_op="Add",
+            final_op="Id",
+            ordering_token=[],
+            group_size=workers,
+            group_key=group,
+            communication_hint="ring",
+        )
+    return np.asarray(total)
 
 
 def _waiting() -> contextlib.AbstractContextManager[None]:
