@@ -86,6 +86,10 @@ def _set_environment(contender: str) -> None:
 def _strategy(trial: Trial) -> Any:
     if trial.contender in ("tuned", "auto-jit", "jax"):
         return None
+    if trial.bucket_megabytes:
+        distribute = importlib.import_module("tensorflow").distribute
+        packs = distribute.experimental.CommunicationOptions(int(trial.bucket_megabytes * 2**20))
+        return distribute.MultiWorkerMirroredStrategy(communication_options=packs)
     if trial.setup == "two-devices":
         tfdist.virtual_devices(2)
     return tfdist.one_device() if trial.setup == "one-device" else tfdist.get_strategy()

@@ -1,10 +1,16 @@
-"""How the memory of a process grows with a large array, with epochs, and with calls of `fit`."""
+"""How the memory of a process grows with a large array, with epochs, and with calls of `fit`.
+
+With `--weights`, how much of it each weight of a large model takes on each replica.
+"""
 
 from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import dataclasses
 import functools
+import math
+import resource
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +20,8 @@ import psutil
 import tensorflow as tf
 
 import tfdist
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, dense, synthetic
+from benchmarks.workloads.workload import functional
 
 
 def _megabytes() -> np.ndarray:
@@ -38,9 +45,28 @@ def _say(what: str, growth: np.ndarray) -> None:
     print(f"{what}: {growth[0]:+.0f} MB on the host, {growth[1]:+.0f} MB on GPUs", flush=True)
 
 
-def main(devices: int, megabytes: int) -> None:
-    if devices > 1:
-        tfdist.virtual_devices(devices)
+def _measure_weights(millions: float, layers: int = 12) -> None:
+    """Builds and trains an MLP with Adam. The peak is the kernel's count, which misses nothing."""
+    width = math.isqrt(int(millions * 1e6) // layers)
+    workload = dataclasses.replace(
+        WORKLOADS["mlp"],
+        model=functional(functools.partial(dense.mlp, widths=(width,) * layers), (width,)),
+        draw=functools.partial(synthetic.patterns, (width,)),
+    )
+    x, y = workload.data(3)
+    before = psutil.Process().memory_info().rss
+    with tfdist.get_strategy().scope():
+        model = workload.compiled(keras)
+    tfdist.fit(model, x, y, batch_size=workload.batch_size, epochs=2, verbose=0)
+    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    weights, replicas = model.count_params(), model.distribute_strategy.num_replicas_in_sync
+    print(
+        f"{weights / 1e6:.1f}M weights on {replicas} replicas: {growth / 1e6:+.0f} MB at the "
+        f"host's peak, {growth / weights / replicas:.1f} bytes a weight on each"
+    )
+
+
+def _measure_growth(megabytes: int) -> None:
     workload = WORKLOADS["mlp"]
     x, y = workload.data(20)
     with tfdist.get_strategy().scope():
@@ -70,8 +96,18 @@ def main(devices: int, megabytes: int) -> None:
         del large
 
 
+def main(devices: int, megabytes: int, weights: float | None) -> None:
+    if devices > 1:
+        tfdist.virtual_devices(devices)
+    if weights:
+        _measure_weights(weights)
+    else:
+        _measure_growth(megabytes)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=1, help="virtual ones")
     parser.add_argument("--megabytes", type=int, default=400, help="of the large array")
+    parser.add_argument("--weights", type=float, help="in millions")
     main(**vars(parser.parse_args()))

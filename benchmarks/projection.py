@@ -12,6 +12,9 @@ import keras
 import tfdist
 from benchmarks.advice import build
 from benchmarks.workloads import WORKLOADS
+from tfdist.diagnostics.advising.projection import Link, project
+from tfdist.diagnostics.advising.setups import Setup
+from tfdist.diagnostics.advising.trial import Trial
 from tfdist.launch.resources import allot
 from tfdist.testing import run_on_cluster
 
@@ -35,17 +38,32 @@ def measured(names: list[str]) -> list[float]:
     return list(map(rate, names))
 
 
-def main() -> None:
-    names = ["tiny", "mlp", "cnn"]
-    rates = run_on_cluster(measured, names)[0]
-    one_worker = allot(2)[0]
-    os.sched_setaffinity(0, one_worker.cores)
-    os.environ["TF_NUM_INTRAOP_THREADS"] = str(len(one_worker.cores))
-    for name, rate in zip(names, rates, strict=True):
-        workload = WORKLOADS[name]
+def on_one_worker(name: str) -> Trial:
+    """Returns what `advise` measures with one of two workers' cores and rows, in float32."""
+    workload, cores = WORKLOADS[name], os.sched_getaffinity(0)
+    own = allot(2)[0].cores
+    os.environ["TF_NUM_INTRAOP_THREADS"] = str(len(own))
+    os.sched_setaffinity(0, own)
+    try:
         data = tfdist.data.from_arrays(workload.data(workload.cpu_steps), workload.batch_size // 2)
         advice = tfdist.advise(functools.partial(build, name), data, verbose=False)
-        projected = advice.projections[0].examples_per_second
+    finally:
+        os.sched_setaffinity(0, cores)
+    alike = Setup("cpu"), workload.batch_size // 2
+    trials = [each for each in advice.trials if (each.setup, each.batch_size) == alike]
+    return min(trials, key=lambda each: each.step_seconds)
+
+
+def projected_rate(alone: Trial, network: Link | None = None) -> float:
+    """Returns the rows a second that `advise` projects from that trial to two workers."""
+    figures = alone.batch_size, alone.step_seconds, 0, alone.gradient_bytes
+    return project(False, *figures, None, network)[0].examples_per_second
+
+
+def main() -> None:
+    names = ["tiny", "mlp", "cnn"]
+    for name, rate in zip(names, run_on_cluster(measured, names)[0], strict=True):
+        projected = projected_rate(on_one_worker(name))
         print(
             f"{name}: {projected:,.0f} projected, {rate:,.0f} measured, {projected / rate - 1:+.0%}"
         )

@@ -31,6 +31,8 @@ class Trial:
     compile_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     later_tasks: tuple[str, ...] = ()  # "evaluate" and "predict", which follow the training.
     waits_for_turn: bool = False  # After its first epoch, until its input is closed.
+    link: tuple[float, float] | None = None  # Gigabits and milliseconds, for `benchmarks.hosts`.
+    bucket_megabytes: float = 0  # In which a peer sends its gradients. With 0, as it chooses.
 
 
 class Contender(Protocol):

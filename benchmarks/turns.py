@@ -68,7 +68,10 @@ class _Process:
     def __init__(self, trial: Trial, timeout: float, stack: contextlib.ExitStack) -> None:
         self.trial, self._timeout, self._timed_out = trial, timeout, False
         command = [sys.executable, "-m", "benchmarks.trial", json.dumps(dataclasses.asdict(trial))]
-        if trial.setup == "two-workers" and trial.contender != "one-worker":
+        if trial.link:
+            link = "--gigabits={} --milliseconds={}".format(*trial.link).split()
+            command = [sys.executable, "-m", "benchmarks.hosts", *link, "--", *command]
+        elif trial.setup == "two-workers" and trial.contender != "one-worker":
             command = [sys.executable, "-m", "tfdist", "launch", "--workers=2", "--", *command]
         # A first epoch starts with no compiled code, unless the environment names a cache.
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))

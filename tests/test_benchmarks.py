@@ -85,11 +85,31 @@ def test_pytorch_has_a_twin_of_each_real_workload_and_leaves_tensorflow_alone():
 import sys
 from benchmarks import trial, workloads
 from benchmarks.pytorch.contender import TWINS
-assert list(TWINS) == list(workloads.REAL)
+assert list(TWINS) == [*workloads.REAL, "wide-mlp"]
 assert trial.run(trial.Trial("torch", "cnn-dataset", "one-device", "float32", 2))["updates"] == 8
 assert "tensorflow" not in sys.modules
 """
     assert python("-c", program).returncode == 0
+
+
+@pytest.mark.processes
+@pytest.mark.slow
+def test_a_limited_link_is_timed_beside_its_projection():
+    options = "--peers", "--steps=3", "--gigabits=1", "--milliseconds=1"
+    result = python("-m", "benchmarks.links", *options, timeout=600)
+    if "UnavailableError" in result.stderr:
+        pytest.skip(result.stderr.splitlines()[-1])
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "25.2 MB of gradients, on 1.00 Gbit/s with a delay of 1 ms" in result.stdout
+    assert "as advise projects it" in result.stdout and "% of the sending" in result.stdout
+
+
+@pytest.mark.processes
+@pytest.mark.slow
+def test_memory_is_counted_for_each_weight_and_replica():
+    printed = python("-m", "benchmarks.memory", "--devices=2", "--weights=3").stdout
+    assert printed.startswith("3.0M weights on 2 replicas")
+    assert float(printed.split(", ")[1].split()[0]) > 4  # A weight's own bytes.
 
 
 def test_peers_run_only_the_variants_that_suit_a_workload():

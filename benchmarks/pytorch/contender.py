@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.pytorch import images, tokens
+from benchmarks.pytorch import distributed, images, tokens
 from benchmarks.pytorch.task import Classifying, focal_loss
 from benchmarks.trial import Trial
-from benchmarks.workloads import WORKLOADS, attention
+from benchmarks.workloads import WORKLOADS, attention, dense
+from benchmarks.workloads.workload import CLASSES
 
 TWINS: dict[str, Callable[[], nn.Module]] = {
     "gpt2-512": lambda: Classifying(tokens.Gpt2(512)),
@@ -26,6 +27,7 @@ TWINS: dict[str, Callable[[], nn.Module]] = {
     "unet-focal": lambda: Classifying(images.Unet(), focal_loss),
     "cnn-callback": lambda: Classifying(images.cnn()),
     "cnn-dataset": lambda: Classifying(images.cnn()),
+    "wide-mlp": lambda: Classifying(_wide_mlp()),
 }
 
 
@@ -45,6 +47,10 @@ class TorchContender:
         self.steps = trial.steps or workload.steps(self.on_gpu)
         self._data = _mapped(torch.from_numpy, workload.data(self.steps))
         model = TWINS[trial.workload]().to(self._device, memory_format=torch.channels_last).train()
+        self._rank, self._workers = 0, 1
+        if trial.link:
+            model = distributed.across_hosts(model, trial.bucket_megabytes)
+            self._rank, self._workers = distributed.place()
         self._model = torch.compile(model, **trial.compile_options) if self._compiles else model
         self._optimizer = torch.optim.AdamW(  # With no decay it is Adam.
             model.parameters(),
@@ -99,12 +105,21 @@ class TorchContender:
             order = torch.randperm(
                 self.steps * size, device=self._device if feed == "arrays" else "cpu"
             )
-            batches = (_rows_of(self._data, rows) for rows in order.split(size))
+            shares = (rows.chunk(self._workers)[self._rank] for rows in order.split(size))
+            batches = (_rows_of(self._data, rows) for rows in shares)
         for batch in batches:
             yield _mapped(self._sent, batch) if self.on_gpu and feed != "arrays" else batch
 
     def _sent(self, array: Tensor) -> Tensor:
         return array.pin_memory().to(self._device, non_blocking=True)
+
+
+def _wide_mlp() -> nn.Module:
+    hidden = (
+        nn.Sequential(nn.Linear(dense.WIDE, dense.WIDE), nn.ReLU())
+        for _ in range(dense.WIDE_LAYERS)
+    )
+    return nn.Sequential(*hidden, nn.Linear(dense.WIDE, CLASSES))
 
 
 def _rows_of(data: Any, rows: Tensor) -> Any:

@@ -60,6 +60,9 @@ def _gpt2(length: int, *counts: Any) -> Workload:
 
 
 _MLP = _on_patterns(dense.mlp, (784,), 128, 200, 300)
+_WIDE_MLP = _on_patterns(
+    partial(dense.mlp, widths=(dense.WIDE,) * dense.WIDE_LAYERS), (dense.WIDE,), 512, 6, 200
+)
 _CNN = _on_patterns(convolutional.cnn, (28, 28, 1), 128, 50, 300)
 _UNET = _on_patterns(convolutional.unet, (128, 128, 3), 32, 2, 50, labelled=2)
 _AUGMENTED = _on_photos(
@@ -70,6 +73,8 @@ _AUGMENTED = _on_photos(
 PLAIN = {
     "tiny": _on_patterns(dense.tiny, (2,), 32, 1000, 500),
     "mlp": _MLP,
+    "small-mlp": _on_patterns(partial(dense.mlp, widths=(200, 100)), (600,), 96, 300, 300),
+    "wide-mlp": replace(_WIDE_MLP, learning_rate=2e-4),
     "cnn": _CNN,
     "unet": _UNET,
     "transformer": _on_tokens(partial(attention.classifier, attention.SMALL), 64, 0.03, 64, 8, 200),

@@ -11,6 +11,7 @@ from benchmarks.workloads.synthetic import VOCABULARY, known_ids
 from benchmarks.workloads.workload import CLASSES, functional
 
 MLP_WIDTHS = (256, 128)
+WIDE, WIDE_LAYERS = 1024, 6
 TABLE_ROWS, TABLE_WIDTH = 1_000_000, 64  # The first row is for unknown ids.
 
 
@@ -18,9 +19,9 @@ def tiny(keras: Any, x: Any) -> Any:
     return keras.layers.Dense(CLASSES)(keras.layers.Dense(10, activation="tanh")(x))
 
 
-def mlp(keras: Any, x: Any) -> Any:
+def mlp(keras: Any, x: Any, widths: tuple[int, ...] = MLP_WIDTHS) -> Any:
     layers = keras.layers
-    for width in MLP_WIDTHS:
+    for width in widths:
         x = layers.Dense(width, activation="relu")(x)
     return layers.Dense(CLASSES)(x)
 

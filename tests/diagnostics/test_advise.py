@@ -16,7 +16,7 @@ import tfdist
 from tests.support import compiled, mlp, normal, one_weight, regression_data
 from tfdist.diagnostics.advising import isolation, limits, search
 from tfdist.diagnostics.advising.noise import measure_noise_scale
-from tfdist.diagnostics.advising.projection import project
+from tfdist.diagnostics.advising.projection import Link, project
 from tfdist.diagnostics.advising.sample import take_sample
 from tfdist.diagnostics.advising.setups import Setup
 from tfdist.diagnostics.advising.trial import Trial, doubt_of
@@ -75,6 +75,14 @@ def test_projections_by_hand():
     assert two.examples_per_second == pytest.approx(64 / (0.01 + 0.01 + 40e-6))
     assert two.useful_speedup == pytest.approx(two.speedup * 2 / 3)
     assert (most.devices, most.batch_size) == (256, 8192) and most.useful_speedup < 0.2
+
+
+def test_a_known_network_sets_the_rate_and_adds_its_delay_between_machines():
+    figures, network = (32, 0.01, 0, 10**6, None), Link(1e8, 0.002)
+    two, *_ = project(False, *figures, network)
+    assert two.examples_per_second == pytest.approx(64 / (0.01 + 0.01 + 2 * 0.0025))
+    known, assumed = project(True, *figures, network), project(True, *figures)
+    assert known[:3] == assumed[:3] and known[3].speedup < assumed[3].speedup
 
 
 def test_the_noise_scale_of_a_known_gradient():

@@ -45,12 +45,20 @@ def project(
     input_seconds: float,
     gradient_bytes: int,
     noise_scale: float | None,
+    network: Link | None = None,
 ) -> list[Projection]:
-    """Projects each device count. A device keeps `batch_size` rows; a machine reads its own."""
+    """Projects each device count. A device keeps `batch_size` rows; a machine reads its own.
+
+    `network` has the rate and the delay between machines, where those are known.
+    """
+    between_machines = NETWORK if on_gpu else GRPC
+    if network:
+        hop = between_machines.seconds_per_hop + network.seconds_per_hop
+        between_machines = Link(network.bytes_per_second, hop)
     alone = max(step_seconds, input_seconds)
     projections = []
     for count in DEVICE_COUNTS:
-        link = GRPC if not on_gpu else PCIE if count <= GPUS_IN_A_MACHINE else NETWORK
+        link = PCIE if on_gpu and count <= GPUS_IN_A_MACHINE else between_machines
         readers = min(count, GPUS_IN_A_MACHINE) if on_gpu else 1
         step = step_seconds + link.all_reduce_seconds(gradient_bytes, count)
         speedup = count * alone / max(step, input_seconds * readers)
