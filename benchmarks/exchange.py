@@ -15,7 +15,7 @@ from tfdist.machine import child
 _PORT = 5000
 
 
-def seconds_to_swap(hosts: Hosts, size: int, rounds: int = 7) -> list[float]:
+def seconds_to_swap(hosts: Hosts, size: int, rounds: int = 10) -> list[float]:
     """Returns, for each round, how long it took to send and to receive `size` bytes."""
     command = sys.executable, "-m", __name__, hosts.addresses[0], str(size), str(rounds)
     environment = {**os.environ, **child.import_path()}

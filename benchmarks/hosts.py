@@ -107,6 +107,8 @@ class Hosts:
             "link set lo up",
             f"link set {INTERFACE} up",
             f"address add {self.addresses[host]}/24 dev {INTERFACE}",
+            # Linux's usual choice, whatever this machine's is. BBR fills the link less steadily.
+            f"route replace 10.0.0.0/24 dev {INTERFACE} congctl cubic",
             # A host that had to ask for its neighbours would learn of a cut from their silence.
             *(
                 f"neighbour add {address} lladdr {delaying.hardware_address(other)} dev {INTERFACE}"

@@ -47,7 +47,8 @@ def main(
     )
     _say("computing alone", alone.step_seconds)
     with Hosts(2, rate, milliseconds / 1e3) as hosts:
-        sending = statistics.median(seconds_to_swap(hosts, alone.gradient_bytes))
+        # The quickest round, since noise here would make the hidden share look larger.
+        sending = min(seconds_to_swap(hosts, alone.gradient_bytes))
     _say("sending alone", sending)
 
     ours = Trial("tfdist", WORKLOAD, "two-workers", "float32", steps, link=link)

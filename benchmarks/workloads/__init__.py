@@ -61,7 +61,7 @@ def _gpt2(length: int, *counts: Any) -> Workload:
 
 _MLP = _on_patterns(dense.mlp, (784,), 128, 200, 300)
 _WIDE_MLP = _on_patterns(
-    partial(dense.mlp, widths=(dense.WIDE,) * dense.WIDE_LAYERS), (dense.WIDE,), 512, 6, 200
+    partial(dense.mlp, widths=(dense.WIDE,) * dense.WIDE_LAYERS), (dense.WIDE,), 768, 6, 200
 )
 _CNN = _on_patterns(convolutional.cnn, (28, 28, 1), 128, 50, 300)
 _UNET = _on_patterns(convolutional.unet, (128, 128, 3), 32, 2, 50, labelled=2)
