@@ -92,7 +92,7 @@ class ModelCache:
             replicas.on_cpu,
             replicas.in_lockstep,
             deterministic,
-            len(replicas.devices),
+            len(replicas.devices) if replicas.reach_each_other else 1,
         )
         if devices.on_tpu:
             check_for_tpu(self.model, options.mode, sample.element_spec)

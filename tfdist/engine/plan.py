@@ -220,7 +220,7 @@ def _state(
     layout = traits.layout
     causes = {
         "the step changes no weight": update == "none",
-        "each worker has only one replica": devices.local == 1,
+        "no other replica of its worker can share it": devices.local == 1,
         "the batch is not divided": division == "whole",
         "the update is not compiled apart": update != "xla",
         "the call takes only one step": options.single_step,

@@ -98,6 +98,14 @@ def keeping_collectives() -> Iterator[None]:
                 manager.run_independently(operation)
 
 
+def sums_on_the_host(strategy: tf.distribute.Strategy) -> bool:
+    """Whether a strategy was told to sum on the CPU, as for GPUs whose direct copies are broken."""
+    operations = getattr(strategy.extended, "_cross_device_ops", None)
+    return "CPU" in (getattr(operations, "reduce_to_device", None) or "") and any(
+        "GPU" in device for device in strategy.extended.worker_devices
+    )
+
+
 def sum_under_key(strategy: Any, replica: int, tensor: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
     """One replica's part in a cluster's all-reduce, with an instance key that the graph computes.
 

@@ -28,6 +28,7 @@ class Replicas:
     `devices` are this worker's, and so are all replica numbers and per-replica lists.
 
     Attributes:
+        reach_each_other: Whether copies from one device to another can be trusted.
         swaps: Whether there are just two, which do best to hand each other their parts of a sum.
         sends_aside: Whether a sum travels on links of its own, so that computing can go on.
     """
@@ -45,6 +46,7 @@ class Replicas:
         self.in_lockstep = runs_in_lockstep(strategy)
         # Parts of one chip gain nothing from a collective, and TensorFlow's break there.
         self._plain_sum = workers.count == 1 and not are_whole_gpus(self.devices)
+        self.reach_each_other = self._plain_sum or not cluster_api.sums_on_the_host(strategy)
         self.swaps = self._plain_sum and self.count == 2 and not self.in_lockstep
         self.sends_aside = self.count > 1 and not (self._plain_sum or self.in_lockstep)
 

@@ -40,6 +40,7 @@ class Advice:
     largest_micro_batch: int | None
     useful_batch_size: int | None
     projections: list[Projection]
+    memory: str  # What each replica of the best set-up needs, in a sentence.
 
     def __repr__(self) -> str:
         return f"<Advice: limited by {self.limit}; fastest on {self.best}>"
@@ -75,7 +76,7 @@ class Advice:
         return lines
 
     def _sizes(self) -> list[str]:
-        said = []
+        said = [self.memory]
         if self.largest_micro_batch:
             said.append(f"Micro-batches of about {self.largest_micro_batch:,} rows should fit.")
         if self.useful_batch_size and self.useful_batch_size < self.trials[0].batch_size:

@@ -141,6 +141,7 @@ class _Search:
             limit=limit,
             evidence=evidence,
             best=best.setup,
+            memory=best.memory,
             code=best.setup.code(builder, arguments),
             seconds_per_step=step,
             seconds_per_epoch=sample.steps_per_epoch and sample.steps_per_epoch * step,

@@ -86,7 +86,7 @@ class Devices:
     on_cpu: bool
     on_tpu: bool
     deterministic: bool  # Whether the user has turned on TensorFlow's op determinism.
-    local: int = 1  # How many of the replicas are this worker's.
+    local: int = 1  # How many of the replicas are this worker's, and can send to each other.
 
 
 @dataclasses.dataclass(frozen=True)
