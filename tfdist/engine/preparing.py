@@ -34,9 +34,8 @@ from tfdist.internals import graphs, operations
 type Specs = tuple[tf.TensorSpec, ...]
 type Stage = Callable[..., Tensors]  # Takes what translates captured handles, and then tensors.
 
-_LARGEST_CHAINED = (
-    16 << 20
-)  # Bytes of weights. A larger model would compile its pass twice for nothing.
+# Bytes of weights. A larger model would compile its pass twice for nothing.
+_LARGEST_CHAINED = 16 << 20
 
 
 def may_fuse(devices: Devices, options: StepOptions) -> bool:
