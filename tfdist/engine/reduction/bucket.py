@@ -66,7 +66,7 @@ def as_shards(tensor: tf.Tensor, shards: int) -> tf.Tensor:
     """A tensor's elements in so many rows, with zeros at the end."""
     size = tensor.shape.num_elements()
     if spare := shards * shard_length(size, shards) - size:
-        tensor = tf.concat([tf.reshape(tensor, [-1]), tf.zeros([spare], tensor.dtype)], 0)
+        tensor = tf.pad(tf.reshape(tensor, [-1]), [[0, spare]])
     return tf.reshape(tensor, [shards, -1])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 
 import keras
@@ -115,12 +116,12 @@ class ShardedUpdate:
                 for replica, given in enumerate(arguments)
             ]
             shared += [each for own in results for each in own]
-        rows = [list(each) for each in zip(*results, strict=True)]
-        if replicas.on_cpu:  # They share one memory, so a tensor is joined once and never copied.
-            with tf.device(replicas.devices[0]):
-                rows = [[tf.concat(each, 0)] for each in rows]
+        rows = [row for each in zip(*results, strict=True) for row in each]
+        if replicas.on_cpu:  # They share one memory, so a weight is joined once and never copied.
+            rows = run(self._joined, False, 0, rows)
+        write = self._write if replicas.on_cpu else self._join_and_write
         for replica in range(self._count):
-            run(self._write_back, not replicas.on_cpu, replica, [t for each in rows for t in each])
+            run(write, not replicas.on_cpu, replica, rows)
 
     def _turn(
         self, stage: PackedStage, turn: int, _: object, number: tf.Tensor, *given: tf.Tensor
@@ -146,10 +147,17 @@ class ShardedUpdate:
             tf.raw_ops.AssignVariableOp(resource=handles[at], value=value)
         return rows
 
-    def _write_back(self, _: object, *rows: tf.Tensor) -> Tensors:
-        for place, bucket in enumerate(self._gathered):
-            count = len(rows) // len(self._gathered)
-            whole = tf.concat(list(rows[place * count : (place + 1) * count]), 0)
-            for at, value in bucket.unpack(whole).items():
-                tf.raw_ops.AssignVariableOp(resource=self._function.handles[at], value=value)
+    def _joined(self, _: object, *rows: tf.Tensor) -> Tensors:
+        """The new weights, from each bucket's row of each replica."""
+        packed = (tf.concat(list(each), 0) for each in itertools.batched(rows, self._count))
+        pairs = zip(self._gathered, packed, strict=True)
+        return [weight for bucket, whole in pairs for weight in bucket.unpack(whole).values()]
+
+    def _write(self, _: object, *weights: tf.Tensor) -> Tensors:
+        handles = (self._function.handles[at] for each in self._gathered for at in each.specs)
+        for handle, weight in zip(handles, weights, strict=True):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=weight)
         return []
+
+    def _join_and_write(self, _: object, *rows: tf.Tensor) -> Tensors:
+        return self._write(_, *self._joined(_, *rows))
