@@ -98,6 +98,7 @@ def _contender(trial: Trial) -> Contender:
 
 if __name__ == "__main__":
     given = Trial(**json.loads(sys.argv[1]))
-    print(RESULT_PREFIX + json.dumps(run(given)), flush=True)
+    # In one write, since two workers may share the pipe.
+    print(RESULT_PREFIX + json.dumps(run(given)) + "\n", end="", flush=True)
     if given.waits_for_turn:
         os._exit(0)  # Shutting a framework down takes seconds, for which the next trial would wait.

@@ -31,6 +31,10 @@ class _OnChosenDevices(collective_all_reduce_strategy.CollectiveAllReduceExtende
 
 def multi_worker_strategy(resolver: Any) -> Any:
     """Starts this worker's server. The strategy has one replica here, on the CPU."""
+    runtime = context.context()
+    runtime._config = runtime._config or tf.compat.v1.ConfigProto()
+    # By default a tensor travels in pieces of 4 kB, each of which is allocated and copied apart.
+    runtime._config.experimental.recv_buf_max_chunk = 256 << 10
     strategy = object.__new__(tf.distribute.MultiWorkerMirroredStrategy)
     options = tf.distribute.experimental.CommunicationOptions()
     tf.distribute.Strategy.__init__(strategy, _OnChosenDevices(strategy, resolver, options))

@@ -13,12 +13,14 @@ import tensorflow as tf
 
 from tfdist.internals import cluster_api
 from tfdist.machine import environment
+from tfdist.machine.cores import CORES
 from tfdist.platforms import network_interface, restarting_exit_code
 from tfdist.platforms.cluster import Cluster, host_and_port
 from tfdist.strategies import arrival, loopback
 from tfdist.strategies.workers import TIMEOUT_VARIABLE, OtherWorkerError, timeout_seconds
 
 _SECONDS_TO_ARRIVE = 3600
+_FEWEST_THREADS = 4
 _ERRORS_OF_A_LOSS = (
     tf.errors.AbortedError,
     tf.errors.DeadlineExceededError,  # On a worker that is cut off from the chief.
@@ -42,6 +44,8 @@ def join(cluster: Cluster) -> tf.distribute.MultiWorkerMirroredStrategy:
     )
     patience = timeout_seconds(_SECONDS_TO_ARRIVE)
     arrival.wait_for_all(cluster, patience, f"set {TIMEOUT_VARIABLE} to wait longer")
+    # The threads that run a step also answer other workers, which must not wait for it to end.
+    environment.put_default("TF_NUM_INTEROP_THREADS", str(max(CORES, _FEWEST_THREADS)))
     port = ports[cluster.rank]
     with loopback.confining(port) if cluster.is_on_loopback else contextlib.nullcontext():
         strategy = cluster_api.multi_worker_strategy(resolver)

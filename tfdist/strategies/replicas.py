@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,6 +13,7 @@ from tfdist.internals import cluster_api
 from tfdist.strategies.devices import are_whole_gpus, device_type
 from tfdist.strategies.workers import Workers
 
+_LARGEST_JOINED = 1 << 19  # Elements. Copying more takes longer than a further all-reduce.
 _SUMMABLE = (tf.int64, tf.float32, tf.float64)
 _PADDED_SIZES = np.ravel(np.arange(8, 16) << np.arange(3, 36)[:, None])  # An eighth more, at most.
 _BYTES = [bytes([code]) for code in range(256)]
@@ -83,9 +85,12 @@ class Replicas:
             sums = [self._add(column) for column in columns]
         else:
             sums = [[] for _ in columns]
-            # TensorFlow joins the tensors of one call into one buffer, which has one dtype.
-            for dtype in dict.fromkeys(column[0].dtype for column in columns):
-                chosen = [index for index, column in enumerate(columns) if column[0].dtype == dtype]
+            # TensorFlow copies the tensors of one call into one buffer, which has one dtype.
+            calls = collections.defaultdict(list)
+            for index, (first, *_) in enumerate(columns):
+                is_large = (first.shape.num_elements() or 0) > _LARGEST_JOINED
+                calls[first.dtype, index if is_large else None].append(index)
+            for (dtype, _), chosen in calls.items():
                 carried = (self.on_each(_carried, columns[index]) for index in chosen)
                 pairs = [(self._distributed(each),) * 2 for each in carried]
                 with cluster_api.keeping_collectives():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -37,12 +36,15 @@ def _in_order_of_completion(stage: Stage, sums: Sequence[Node], count: int) -> l
     for place, node in enumerate(stage.nodes):
         earlier = max((ready.get(each, 0) for each in node.sources), default=0)
         ready[node] = place if node.is_heavy else earlier
-    ordered = sorted(sums, key=lambda node: ready[node.inputs[0].node])
-    groups: dict[int, list[Node]] = {}
-    total = sum(map(_bytes, sums))
-    for node, end in zip(ordered, itertools.accumulate(map(_bytes, ordered)), strict=True):
-        groups.setdefault((end - _bytes(node) // 2 - 1) * count // total, []).append(node)
-    return list(groups.values())
+    groups: list[list[Node]] = [[]]
+    left = sum(map(_bytes, sums))
+    enough, size = left / count, 0
+    for node in sorted(sums, key=lambda node: ready[node.inputs[0].node]):
+        if size >= enough and left >= enough / 2:
+            groups, size = [*groups, []], 0
+        groups[-1].append(node)
+        size, left = size + _bytes(node), left - _bytes(node)
+    return groups
 
 
 def _repeated(stage: Stage, xla: bool) -> set[Node]:
