@@ -15,7 +15,7 @@ from tfdist.data.order import Order, Steps
 from tfdist.data.reader import Reader
 from tfdist.data.sequences import Sequences
 
-_BYTES_AT_ONCE = 2 << 20
+_BYTES_AT_ONCE, _BYTES_AT_ONCE_FROM_MEMORY = 2 << 20, 16 << 20
 _FIRST_BYTES = 1 << 18  # Less at first, so that the first batch does not wait for many.
 _MOST_STEPS_AT_ONCE = 1024
 _MOST_OPEN_PASSES = 4
@@ -41,7 +41,8 @@ def as_dataset(
     specs = present(element_spec)
     step_bytes = max(source.row_bytes * rows_in_a_step, 1)
     # A call into Python serves many small batches.
-    most = min(_BYTES_AT_ONCE // step_bytes, _MOST_STEPS_AT_ONCE)
+    room = _BYTES_AT_ONCE_FROM_MEMORY if source.in_memory else _BYTES_AT_ONCE
+    most = min(room // step_bytes, _MOST_STEPS_AT_ONCE)
     # TensorFlow 2.20 crashes when it takes empty ones apart.
     varies = any(None in spec.shape[1:].as_list() for spec in specs)
     stacked = most >= 4 and not (may_be_empty or source.bad_files.limit or varies)

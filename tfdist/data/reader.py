@@ -17,7 +17,6 @@ from tfdist.data.permutation import Indices
 from tfdist.data.source import Draws, Source, no_draws
 from tfdist.machine.cores import CORES, in_threads
 
-_LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 2 << 20, 8 << 20
 _BYTES_AT_ONCE = 16 << 20
 
 type Failures = dict[int, BadFileError]
@@ -104,7 +103,7 @@ class Reader:
 
         # Neighbours in the source tend to share a file, or a part of one.
         places = np.lexsort((rows % source.expansion, draws, rows // source.expansion))
-        in_threads(load_chunk, list(_chunks(places, source)))
+        in_threads(load_chunk, _chunks(places, source))
         if failures:
             raise UnreadableRowsError(failures)
 
@@ -148,12 +147,9 @@ def read_all(reader: Reader) -> Iterator[list[np.ndarray]]:
             yield reader.read(rows, no_draws(len(rows)))
 
 
-def _chunks(places: Indices, source: Source) -> Iterator[Indices]:
-    """Cuts `places` into chunks that shrink towards the end, so that threads finish together."""
-    row_bytes = max(source.working_bytes, 1)
-    least = min(_LEAST_CHUNK_BYTES // row_bytes, -(-len(places) // CORES))
-    while len(places):
-        size = max(min(len(places) // (2 * CORES), _MOST_CHUNK_BYTES // row_bytes), least, 1)
-        size += -size % source.expansion
-        yield places[:size]
-        places = places[size:]
+def _chunks(places: Indices, source: Source) -> list[Indices]:
+    """Equally many chunks for each thread, and few, since a call of a traced function is slow."""
+    count = CORES * -(-len(places) * max(source.working_bytes, 1) // (CORES * _BYTES_AT_ONCE))
+    size = max(-(-len(places) // max(count, 1)), 1)
+    size += -size % source.expansion
+    return [places[start : start + size] for start in range(0, len(places), size)]
