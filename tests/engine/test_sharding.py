@@ -151,6 +151,17 @@ def test_each_replica_holds_a_third_until_a_callback_looks(large, tmp_path):
     assert plan_of(model).memory.value == expected
 
 
+def test_a_function_that_a_callback_traces_sees_the_state_in_every_step(large):
+    def norms(model, fit):
+        seen, norm = [], tf.function(lambda: tf.norm(model.optimizer.variables[2]))
+        note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(norm()))
+        fit(model, X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[note])
+        return seen
+
+    expected = norms(build_on(None, network), keras.Model.fit)
+    assert_close(norms(build_on(3, network), tfdist.fit), expected)
+
+
 def noisy_network():
     middle = layers.BatchNormalization(), layers.Dropout(0.3), layers.LayerNormalization()
     return network(optimizers.SGD(0.05, 0.9), *middle)

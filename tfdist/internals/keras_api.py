@@ -40,6 +40,10 @@ def outside_keras_scope() -> Iterator[None]:
         global_state.set_global_attribute("stateless_scope", scope)
 
 
+def in_keras_scope() -> bool:
+    return global_state.get_global_attribute("stateless_scope") is not None
+
+
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
     """Takes back the draws from the global generators of Python, NumPy and Keras."""

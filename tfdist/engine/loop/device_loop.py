@@ -89,6 +89,7 @@ class DeviceLoop:
             if last > first:
                 self._have_run |= kinds
                 step.end_call()
+                self.prepared.variables.shards.end_call()
             if not key.fused or last == first:
                 self.results = None
                 return outputs

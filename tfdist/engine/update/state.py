@@ -33,6 +33,7 @@ class ShardedState:
         self._replicas, self._copies, self._register = replicas, copies, register
         self._shards: dict[int, Copies] = {}
         self._sharded: dict[int, keras.Variable] = {}
+        self._is_captured = False  # By a function of the user's, which will not ask again.
         self.on_whole: Callable[[Sequence[keras.Variable]], None] = lambda _: None
 
     def shards_of(self, variable: keras.Variable) -> Copies:
@@ -60,8 +61,16 @@ class ShardedState:
                 with tf.device(copy.device):  # A slice would keep the whole in memory.
                     overwrite(shard, tf.gather(as_shards(copy.value(), len(copies)), number))
             self._sharded[id(variable)] = variable
-            keras_api.watch(variable, self.make_whole)
+            keras_api.watch(variable, self._hand_out)
             _empty(*copies)
+
+    def end_call(self) -> None:
+        if self._is_captured:
+            self.make_whole()
+
+    def _hand_out(self) -> None:
+        self._is_captured |= tf.inside_function() and not keras_api.in_keras_scope()
+        self.make_whole()
 
     def make_whole(self) -> None:
         if not (variables := list(self._sharded.values())):
