@@ -5,6 +5,7 @@ from unittest import mock
 
 import keras
 import pytest
+import tensorflow as tf
 from keras import layers, ops, optimizers
 
 import tfdist
@@ -154,7 +155,9 @@ def test_each_replica_holds_a_third_until_a_callback_looks(large, tmp_path):
 def test_a_function_that_a_callback_traces_sees_the_state_in_every_step(large):
     def norms(model, fit):
         seen, norm = [], tf.function(lambda: tf.norm(model.optimizer.variables[2]))
-        note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(norm()))
+        note = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda _, logs: seen.append(norm())
+        )
         fit(model, X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[note])
         return seen
 

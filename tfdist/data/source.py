@@ -90,7 +90,7 @@ class Source(abc.ABC):
         return checksum_of(a for c in chunks for a in present(self.load(c, no_draws(len(c)))))
 
     def stamp(self) -> object:
-        """For a source `in_memory`, a value that changes when its arrays do. It covers every byte."""
+        """For a source `in_memory`, a value that follows every byte of its arrays."""
         return None
 
     @functools.cached_property

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfdist.engine.analysis.effects import acts_outside
+from tfdist.engine.compiler.stages import StageRunner
 from tfdist.engine.layout import Layout
 from tfdist.engine.partition.nodes import Node, Place, Value
 from tfdist.engine.partition.program import DividedProgram
@@ -18,14 +19,7 @@ from tfdist.engine.reduction.bucket import Bucket
 from tfdist.engine.reduction.traffic import PackedRound, PackedStage
 from tfdist.engine.step import MicroBatch, Work
 from tfdist.engine.update.sharded import ShardedUpdate
-from tfdist.engine.variables import ReplicaVariables
 from tfdist.feeds.blocks import Tensors
-
-# Takes a stage's function, whether XLA compiles all of it or else None for what the plan says, the
-# variables, a replica and the arguments.
-type RunStage = Callable[
-    [Callable[..., Tensors], bool | None, ReplicaVariables, int, Tensors], Tensors
-]
 
 
 class DividedStep:
@@ -35,7 +29,7 @@ class DividedStep:
         self,
         program: DividedProgram,
         layout: Layout,
-        run: RunStage,
+        run: StageRunner,
         dtypes: Sequence[tf.DType],
         is_chief: bool,
     ) -> None:
@@ -114,8 +108,7 @@ class DividedStep:
         state.wholes[0] |= zip(lead.outputs, self._stage(lead, state, 0, {}), strict=True)
         given = [state.arguments(follower, replica, {}) for replica in replicas]
         if update:
-            variables = state.work.variables
-            update(lambda f, xla, at, each: self._run(f, xla, variables, at, each), follower, given)
+            update(self._run, follower, given)
         elif state.work.is_followed and self._chain and self._chain.update is follower:
             self._postponed = dict(enumerate(given))
         else:
@@ -128,10 +121,10 @@ class DividedStep:
         arguments = state.arguments(stage, replica, own)
         if self._chain and self._chain.leg is stage and replica in self._postponed:
             arguments = [*self._postponed.pop(replica), *arguments]
-            return self._run(self._chain, None, state.work.variables, replica, arguments)
+            return self._run(self._chain, state.work.variables, replica, arguments)
         if not stage.stage.nodes and not stage.sent:
             return stage.run(lambda handle: handle, *arguments)
-        return self._run(stage.run, None, state.work.variables, replica, arguments)
+        return self._run(stage.run, state.work.variables, replica, arguments)
 
 
 class _State:

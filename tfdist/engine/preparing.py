@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,7 +14,7 @@ from tfdist.engine.analysis.facts import Devices, Fusible, LayoutTraits, StepOpt
 from tfdist.engine.analysis.rows import RowFlow
 from tfdist.engine.analysis.sizes import Sizer
 from tfdist.engine.compiler import asking, replaying
-from tfdist.engine.compiler.functions import ReplicaFunction
+from tfdist.engine.compiler.stages import StageRunner
 from tfdist.engine.divided_step import DividedStep
 from tfdist.engine.fusions import fusions_for
 from tfdist.engine.fusions.base import fused
@@ -28,11 +26,10 @@ from tfdist.engine.step import Step
 from tfdist.engine.update.updater import ReplicatedUpdater
 from tfdist.engine.variables import ReplicaVariables
 from tfdist.engine.whole_step import WholeStep
-from tfdist.feeds.blocks import Sample, Tensors, transit_specs
-from tfdist.internals import graphs, operations
+from tfdist.feeds.blocks import Sample, transit_specs
+from tfdist.internals import operations
 
 type Specs = tuple[tf.TensorSpec, ...]
-type Stage = Callable[..., Tensors]  # Takes what translates captured handles, and then tensors.
 
 # Bytes of weights. A larger model would compile its pass twice for nothing.
 _LARGEST_CHAINED = 16 << 20
@@ -66,8 +63,9 @@ class PreparedStep:
         self._steps: dict[tuple[Specs, StepPlan], Step] = {}
         self._logged: set[str] = set()
         self.traits = survey.build(self.model_step, sample)
-        self._learn(footprint=survey.footprint(model))
-        if not self.traits.runs_eagerly:
+        if self.traits.runs_eagerly:
+            self._learn(footprint=survey.footprint(model))
+        else:
             self._examine()
 
     @property
@@ -105,9 +103,7 @@ class PreparedStep:
             specs, trace = exact, self._trace(exact, xla=False)
             self._learn(needs_fixed_rows=True)
         self.traits = survey.with_operations(self.traits, trace)
-        self._learn(
-            footprint=survey.footprint(self.model_step.model)
-        )  # An own step has built more.
+        self._learn(footprint=survey.footprint(self.model_step.model))
         if not all(each.shape[1:].is_fully_defined() for each in trace.outputs):
             self._learn(outputs_vary=specs is exact or self._outputs_vary(trace))
         # XLA takes a while to answer, so it is asked only where nothing else speaks against it.
@@ -218,32 +214,12 @@ class PreparedStep:
             )
         trace = self._trace_for(specs, plan)
         dtypes = [each.dtype for each in trace.outputs]
-
-        @functools.cache
-        def compiled(stage: Stage | None, xla: bool | None, given: Specs) -> ReplicaFunction:
-            function = trace
-            if stage:
-                function = graphs.traced(lambda *each: stage(_same, *each), given, inlined=False)
-            return ReplicaFunction(function, variables, plan, bool(self.traits.outside_xla), xla)
-
-        def run(
-            stage: Stage | None, xla: bool | None, own: ReplicaVariables, at: int, given: Tensors
-        ) -> Tensors:
-            """No stage stands for the whole trace. A TPU takes all operations in one graph."""
-            if plan.loop.value != "tpu":
-                return compiled(stage, xla, replaying.specs_of(given) if stage else ())(at, given)
-            if stage:
-                return stage(functools.partial(own.handle_on, 0), *given)
-            return replaying.inlined(trace, own, given)
-
+        run = StageRunner(trace, variables, plan, bool(self.traits.outside_xla))
         step: Step
         if plan.division.value == "whole":
             written, sharded = survey.written_variables(trace, variables), []
             step = WholeStep(
-                lambda own, given: run(None, None, own, 0, given),
-                variables,
-                dtypes,
-                lambda: written,
+                lambda own, given: run(None, own, 0, given), variables, dtypes, lambda: written
             )
         else:
             layout, is_chief = self._layout(trace, plan), variables.replicas.workers.is_chief
@@ -252,7 +228,3 @@ class PreparedStep:
         used = {id(variables.owner(each)) for each in trace.captured_inputs}
         self._needs[step] = sharded, used - set(map(id, sharded))
         return step
-
-
-def _same(handle: tf.Tensor) -> tf.Tensor:
-    return handle

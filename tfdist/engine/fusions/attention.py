@@ -136,8 +136,7 @@ def _kernel_for(chain: ScoreChain) -> Attention:
     scores = chain.layouts[0].tensor.shape
     if min(each or _FEWEST_POSITIONS for each in scores[-2:]) < _FEWEST_POSITIONS:
         raise NotFusedError(f"it has fewer than {_FEWEST_POSITIONS} queries or keys")
-    first = chain.q.tensor.shape[chain.q.layout.index("t")]
-    if first == 1 or (chain.mask is not None and chain.mask.shape.rank is None):
+    if chain.mask is not None and chain.mask.shape.rank is None:
         raise NotFusedError("its mask is unusual")
     rounds = dtype != "float32" or tf.config.experimental.tensor_float_32_execution_enabled()
     averages = chain.mask is not None and not chain.zeroes_masked

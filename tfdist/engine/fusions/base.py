@@ -39,10 +39,9 @@ class Fusion(Protocol):
 
 def fused(trace: Any, fusions: Sequence[Fusion]) -> tuple[Any, tuple[Fusible, ...]]:
     """A twin of a concrete function with all fusions that fit, and what was found."""
-    live, by_anchor = (
-        live_operations(trace, {}) if fusions else {},
-        {each.anchor: each for each in fusions},
-    )
+    if not fusions:
+        return trace, ()
+    live, by_anchor = live_operations(trace, {}), {each.anchor: each for each in fusions}
     found: list[Fusible] = []
     matches: list[tuple[str, Match]] = []
     for operation in live:

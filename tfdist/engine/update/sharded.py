@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import keras
 import tensorflow as tf
 
 from tfdist.engine.analysis.under_xla import UNDER_XLA, beyond_xla
 from tfdist.engine.compiler import replaying
+from tfdist.engine.compiler.stages import StageFunction, StageRunner
 from tfdist.engine.partition.nodes import Node
 from tfdist.engine.partition.schedule import Round, Schedule
 from tfdist.engine.reduction.bucket import buckets_for
@@ -23,8 +24,6 @@ from tfdist.internals import graphs, operations
 
 # In elements. Below these, the second exchange costs more than the shards save.
 _SMALLEST_GRADIENT, _SMALLEST_STATE = 1 << 12, 1 << 22
-
-type Run = Callable[[Callable[..., Tensors], bool, int, Tensors], Tensors]
 
 
 class NotShardedError(Exception):
@@ -103,25 +102,25 @@ class ShardedUpdate:
             if id(value) in split.sharded and at not in split.state
         }
         self._gathered = buckets_for(weights, largest_packed(variables.replicas), self._count)
-        self._turns: dict[tuple[PackedStage, int], Callable[..., Tensors]] = {}
+        self._turns: dict[tuple[PackedStage, int], StageFunction] = {}
 
-    def __call__(self, run: Run, stage: PackedStage, arguments: Sequence[Tensors]) -> None:
+    def __call__(self, run: StageRunner, stage: PackedStage, arguments: Sequence[Tensors]) -> None:
         """`arguments` are those of `stage`, for each replica."""
-        replicas, shared = self._variables.replicas, list[tf.Tensor]()
+        variables, replicas, shared = self._variables, self._variables.replicas, list[tf.Tensor]()
         numbers = replicas.on_each(lambda at: tf.constant(at, tf.int64), range(self._count))
         for turn in range(len(self._split.totals) + 1):
             work = self._turns.setdefault((stage, turn), functools.partial(self._turn, stage, turn))
             results = [
-                run(work, True, replica, [numbers[replica], *shared, *given])
+                run(work, variables, replica, [numbers[replica], *shared, *given], xla=True)
                 for replica, given in enumerate(arguments)
             ]
             shared += [each for own in results for each in own]
         rows = [row for each in zip(*results, strict=True) for row in each]
         if replicas.on_cpu:  # They share one memory, so a weight is joined once and never copied.
-            rows = run(self._joined, False, 0, rows)
+            rows = run(self._joined, variables, 0, rows, xla=False)
         write = self._write if replicas.on_cpu else self._join_and_write
         for replica in range(self._count):
-            run(write, not replicas.on_cpu, replica, rows)
+            run(write, variables, replica, rows, xla=not replicas.on_cpu)
 
     def _turn(
         self, stage: PackedStage, turn: int, _: object, number: tf.Tensor, *given: tf.Tensor
