@@ -66,6 +66,16 @@ def test_the_rest_is_compiled(left_out, replicas, compiled_types):
     )
 
 
+def test_a_users_refusal_of_xla_holds_on_a_layer_that_keras_may_refuse_it_for():
+    def build():
+        recurrent = layers.LSTM(3, use_cudnn=False)
+        recurrent.supports_jit = False
+        return compiled(layers.Dense(2), recurrent, layers.Dense(2), shape=(2, 2))
+
+    plan = tfdist.explain(build_on(1, build), X.reshape(-1, 2, 2), Y, verbose=0)
+    assert "layer 'lstm" in plan.xla.reason
+
+
 def test_no_shape_that_the_data_decide_reaches_xla(compiled_types):
     assert_fits_like_keras(text_model, TEXTS, Y, on=1, epochs=1)
     assert "BiasAdd" in compiled_types

@@ -75,7 +75,7 @@ class Checkpoint(keras.callbacks.Callback):
         if self._history is None:
             raise RuntimeError(
                 "Checkpoint was passed to model.fit, which cannot resume in mid-epoch. "
-                "Call tfdist.fit(model, ...) instead."
+                "Call tfdist.fit(model, ...) instead, or tfdist.attach(model) first."
             )
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:

@@ -172,6 +172,8 @@ def begin(
         cleanup.enter_context(workers.in_a_call())
         if mode == "train":  # Code that was traced earlier would not ask for its variables.
             cleanup.callback(cache.variables.shards.make_whole)
+            # A callback may have compiled the model again.
+            cleanup.callback(lambda: ModelCache.of(model).variables.shards.make_whole())
         if workers.count > 1 and model.run_eagerly:
             raise ValueError("run_eagerly=True does not work on a cluster. Debug in one process.")
         _silence(surroundings, workers)
