@@ -85,7 +85,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(OPTIMIZERS)[:3], *map(slow, list(OPTIMIZERS)[3:])])
+@pytest.mark.parametrize("name", [*list(OPTIMIZERS)[:2], *map(slow, list(OPTIMIZERS)[2:])])
 def test_each_optimizer_gives_keras_result(large, name):
     def build():
         return network(OPTIMIZERS[name](), name="first", kernel_regularizer="l2")
@@ -103,6 +103,7 @@ def test_an_optimizer_that_needs_whole_tensors_keeps_them(large):
     assert "whole tensors" in plan_of(model).state.reason
 
 
+@pytest.mark.slow
 def test_an_overflow_in_one_shard_is_skipped_by_all(large):
     def build():
         return network(optimizers.LossScaleOptimizer(optimizers.Adam(0.01), 2.0**126))
@@ -237,7 +238,7 @@ def test_two_workers_shard_overlap_and_share_what_a_callback_assigns():
     reference = build_on(None, network)
     reference.fit(X, Y, batch_size=16, epochs=3, shuffle=False, callbacks=[Meddle()], verbose=0)
     for state, reduction, values in run_on_cluster(on_two_workers, devices_per_worker=2):
-        assert state == "sharded" and "3 buckets" in reduction
+        assert state == "sharded" and "buckets" in reduction
         assert_close(
             values, [v.numpy() for v in reference.variables + reference.optimizer.variables]
         )

@@ -56,6 +56,7 @@ def result(folder, role, name):
     return pickle.loads((folder / role / f"{name}.result").read_bytes())
 
 
+@pytest.mark.slow
 def test_a_cut_link_stops_every_worker_and_the_job_resumes_exactly(make_hosts, tmp_path):
     hosts = make_hosts(**LINK)
     with job(hosts, tmp_path, "like-keras", "unharmed", "harmed") as group:

@@ -40,8 +40,8 @@ def check_versions() -> Iterator[Finding]:
     for name, allowed in ranges.items():
         if misfit := _misfit(name, versions.get(name), allowed, "tfdist"):
             yield Finding(name, "failed", *misfit)
-    for name in ("keras", "tokenizers") if "keras-hub" in versions else ():
-        if misfit := _misfit(name, versions.get(name), with_hub[name].specifier, "KerasHub"):
+    for name in ("keras-hub", "tokenizers") if "keras-hub" in versions else ():
+        if misfit := _misfit(name, versions.get(name), with_hub[name].specifier, "the extra hub"):
             yield Finding(name, "warning", *misfit)
 
 

@@ -24,7 +24,7 @@ from tfdist.engine.tpu.core import Core, CoreVariables
 from tfdist.engine.tpu.seating import Seating, places, seats_for
 from tfdist.feeds.blocks import Block, Tensors
 from tfdist.feeds.shapes import Padding
-from tfdist.internals import keras_api, tf_api
+from tfdist.internals import graphs, keras_api, tf_api
 from tfdist.machine import heartbeat
 
 _HOST_ONLY = (tf.string, tf.float64, tf.complex128)
@@ -152,8 +152,10 @@ class TpuLoop:
             return []
         step_function = tf.function(one_step, autograph=False).get_concrete_function(first)
         dtypes = [output.dtype for output in step_function.structured_outputs]
+        # A plain call would look for the cores' views of the variables, which may be gone by now.
+        call = tf.autograph.experimental.do_not_convert(graphs.bound(step_function))
         stacked = tf.map_fn(
-            step_function, tf.range(first, last), parallel_iterations=1, fn_output_signature=dtypes
+            call, tf.range(first, last), parallel_iterations=1, fn_output_signature=dtypes
         )
         return [tf.reshape(each, [-1, *each.shape[2:]]) for each in stacked]
 
