@@ -1,5 +1,6 @@
 """What is refused, what is written, and what survives damage."""
 
+import itertools
 import json
 import os
 import shutil
@@ -126,12 +127,15 @@ def test_a_loss_that_is_not_finite_replaces_nothing(tmp_path, caplog):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="It needs a device that is full.")
 def test_a_full_disk_costs_neither_the_run_nor_a_checkpoint(tmp_path, caplog):
     (tmp_path / "phase1.000001.tfdist").touch()  # Its first save was cut short.
-    write = file_format.write
+    write, saves = file_format.write, itertools.count()
+
+    def write_once(path, state):
+        """Saves run behind the training, so the disk fills after a save, not at a step."""
+        write("/dev/full" if next(saves) else path, state)
+
     with pytest.MonkeyPatch.context() as patch:
-        fill = At(
-            4, lambda: patch.setattr(file_format, "write", lambda _, s: write("/dev/full", s))
-        )
-        result = plain_fit(new(mlp, 1), Checkpoint(tmp_path, 3), fill)
+        patch.setattr(file_format, "write", write_once)
+        result = plain_fit(new(mlp, 1), Checkpoint(tmp_path, 3))
     assert "No space left on device" in caplog.text and len(contents(tmp_path)) == 1
     assert_close(plain_fit(new(mlp, 1), Checkpoint(tmp_path), At(2)), result, 1e-6)
 
