@@ -1,6 +1,7 @@
 """Sharded optimizer state and overlapped buckets change no result, and show to no callback."""
 
 import contextlib
+import weakref
 from unittest import mock
 
 import keras
@@ -131,10 +132,11 @@ def test_each_replica_holds_a_third_until_a_callback_looks(large, tmp_path):
     tfdist.explain(model, X, Y, verbose=0)
     moment = model.optimizer.variables[2]
     copies = model.distribute_strategy.experimental_local_results(moment.value)
+    hidden = list(map(weakref.ref, copies))  # A callback that held them would keep them whole.
 
     class Meddling(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
-            seen.append([each.numpy().size for each in copies])
+            seen.append([each().numpy().size for each in hidden])
             if batch == 1:
                 own = self.model.optimizer.variables[2]
                 own.assign(own.numpy() * 3)
@@ -153,13 +155,33 @@ def test_each_replica_holds_a_third_until_a_callback_looks(large, tmp_path):
     assert plan_of(model).memory.value == expected
 
 
-def test_a_function_that_a_callback_traces_sees_the_state_in_every_step(large):
+def traced_later(variable):
+    return tf.function(lambda: tf.norm(variable))
+
+
+def traced_before(variable):
+    function = traced_later(variable)
+    function()
+    return function
+
+
+def held_deep_down(variable):
+    store = {"moments": [variable.value]}
+    return lambda: tf.norm(store["moments"][0])
+
+
+@pytest.mark.parametrize("reader", [traced_later, traced_before, held_deep_down])
+def test_a_callback_that_holds_the_state_sees_it_in_every_step(large, reader):
     def norms(model, fit):
-        seen, norm = [], tf.function(lambda: tf.norm(model.optimizer.variables[2]))
-        note = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda _, logs: seen.append(norm())
-        )
-        fit(model, X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[note])
+        with model.distribute_strategy.scope():
+            model.optimizer.build(model.trainable_weights)
+        seen, norm = [], reader(model.optimizer.variables[2])
+
+        class Note(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                seen.append(norm())
+
+        fit(model, X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[Note()])
         return seen
 
     expected = norms(build_on(None, network), keras.Model.fit)

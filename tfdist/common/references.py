@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+_ENDS = int, float, str, bytes, types.ModuleType, types.FrameType, types.CodeType
 
 
 def referenced_by(subject: Any, depth: int = 3) -> list[Any]:
@@ -27,6 +32,26 @@ def referenced_by(subject: Any, depth: int = 3) -> list[Any]:
     values = [*(named[name] for name in sorted(named)), *(subject.__defaults__ or ())]
     helpers = [v for v in values if inspect.isfunction(v) and v.__module__ == subject.__module__]
     return values + [v for each in helpers if depth for v in referenced_by(each, depth - 1)]
+
+
+def reachable(roots: Iterable[Any], is_dead_end: Callable[[Any], bool]) -> Iterator[Any]:
+    """Yields all that code can get at from `roots`, at any depth, without passing a dead end.
+
+    Of a module's globals, only those count that a function names.
+    """
+    seen: dict[int, Any] = {}
+    waiting = list(roots)
+    while waiting:
+        if id(each := waiting.pop()) in seen or isinstance(each, _ENDS) or is_dead_end(each):
+            continue
+        seen[id(each)] = each
+        yield each
+        if inspect.isfunction(each):
+            waiting += referenced_by(each, depth=0)
+        elif isinstance(each, type):
+            waiting += [*vars(each).values(), *each.__bases__]
+        else:
+            waiting += gc.get_referents(each)
 
 
 def shallow_copy(original: Any, **changes: Any) -> Any:

@@ -262,7 +262,7 @@ def no_draws(count: int) -> Draws:
 
 
 def stamp_of(arrays: Iterable[np.ndarray]) -> list[bytes]:
-    """Sums of all that is in arrays of numbers. A CRC would take ten times as long."""
+    """Sums of all that is in arrays of numbers. They are taken in each epoch, so must be cheap."""
 
     def sums(part: np.ndarray) -> bytes:
         content = np.ascontiguousarray(part).reshape(-1).view(np.uint8)

@@ -50,6 +50,7 @@ class Blocks(Protocol):
     largest_group: int
     group_size: int  # That all groups have, or else 1.
     in_memory: bool
+    is_one_batch: bool  # Whether it serves a call such as `train_on_batch`.
     steps_per_epoch: int | None  # None where the length is not known.
     left_out: Collection[int]  # The rows of bad files, and the others of their groups.
     class_names: list[str] | None

@@ -40,6 +40,8 @@ type Span = tuple[int, int]  # Where a micro-batch starts and stops.
 class PipelineFeed:
     """Reads the steps of a `Pipeline`, a block ahead of training."""
 
+    is_one_batch = False
+
     def __init__(
         self,
         pipeline: Pipeline,

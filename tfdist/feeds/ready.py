@@ -71,7 +71,7 @@ class ReadyBatches:
     """Pads batches of any shapes where that is exact, and cuts them into micro-batches."""
 
     largest_group = group_size = 1
-    in_memory = False
+    in_memory = is_one_batch = False
     steps_per_epoch: int | None
     left_out: Collection[int] = ()
     class_names: list[str] | None = None
@@ -185,7 +185,7 @@ class ReadyBatches:
 class OneBatch(ReadyBatches):
     """The batch of a call such as `train_on_batch`. Later calls put theirs in its place."""
 
-    in_memory = True
+    in_memory = is_one_batch = True
     steps_per_epoch: int | None = 1
     _latest: tuple[Cut, Block] | None = None  # For batches of the latest shapes.
 

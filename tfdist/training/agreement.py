@@ -89,9 +89,9 @@ def follow_chief(model: keras.Model, workers: Workers) -> None:
 
     A callback may have restored them on the chief alone.
     """
-    variables = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
     if workers.count == 1:
         return
+    variables = [*model.weights, *(model.optimizer.variables if model.optimizer else ())]
     checksums = workers.meet("the start or end of training", list(map(_checksum, variables)))
     for index, variable in enumerate(variables):
         if len({repr(each[index]) for each in checksums}) > 1:

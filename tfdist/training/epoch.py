@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -20,8 +20,8 @@ from tfdist.engine.compiler.ahead import Job
 from tfdist.engine.metrics import RunningMetrics, as_python
 from tfdist.engine.plan import StepPlan
 from tfdist.feeds.base import Blocks, Cut
-from tfdist.feeds.blocks import Block, Sample, to_transit
-from tfdist.feeds.ready import OneBatch, Postponed, VaryingBlock, varies
+from tfdist.feeds.blocks import Block, Sample, Tensors, to_transit
+from tfdist.feeds.ready import Postponed, VaryingBlock, varies
 from tfdist.training.checks import check_adjustable, check_groups_fit
 from tfdist.training.experience import Experience
 from tfdist.training.hints import Hints
@@ -56,20 +56,28 @@ class EpochRunner:
             adjustment or Adjustment(),
             feed.group_size,
             follows_format_1,
-            single_step=isinstance(feed, OneBatch),
+            single_step=feed.is_one_batch,
         )
+        self._onlookers: Sequence[object] = ()
         self._prepare()
         if adjustment:
             check_adjustable(cache.model)
         self._hints = Hints(cache, feed)
         self.predictions = Predictions(self._prepared.model_step.structured, cache.replicas)
         self.seconds_per_step = np.inf  # In the latest call.
+        self._results: Tensors = []  # Of the metrics, if the latest call brought them along.
 
     def reseed(self, seed: int) -> None:
         self._seed = int(mix(seed, get_args(Mode.__value__).index(self.mode))[0])
 
+    def beware_of(self, onlookers: Sequence[object]) -> None:
+        """Takes the user's objects whose code will run between steps, and may read variables."""
+        self._onlookers = onlookers
+        self._cache.variables.shards.onlookers.update({id(each): each for each in onlookers})
+
     def _prepare(self) -> None:
         feed, self._cache = self._feed, ModelCache.of(self._cache.model)
+        self.beware_of(self._onlookers)
         batch = [to_transit(array, "CPU:0") for array in feed.sample()]
         self._loop = self._cache.loop(
             self._options, Sample(feed.element_spec, batch, feed.group_size)
@@ -152,6 +160,8 @@ class EpochRunner:
         if self.mode == "predict":
             outputs = block.cropped(outputs) if isinstance(block, VaryingBlock) else outputs
             self.predictions.add(outputs, block, first, first + steps)
+        else:
+            self._results = outputs if self._loop.metrics is self.metrics else []
 
     @property
     def metrics(self) -> RunningMetrics | None:
@@ -172,8 +182,7 @@ class EpochRunner:
         returned = self._prepared.model_step.logs() if self._has_run else None
         if returned is not None and not of_epoch:
             return as_python(returned)
-        is_fresh = not of_epoch and self._loop.metrics is self.metrics
-        logs = self.metrics.logs(self._loop.results if is_fresh else None) if self.metrics else {}
+        logs = self.metrics.logs(*(() if of_epoch else self._results)) if self.metrics else {}
         return logs if returned is None or logs.keys() == returned.keys() else as_python(returned)
 
     def _follow_changes(self) -> bool:

@@ -63,15 +63,21 @@ def only_one(callbacks: keras.callbacks.CallbackList, kind: Any, name: str) -> A
     return found[0] if found else None
 
 
-def may_steer(callbacks: Any) -> bool:
-    """Whether any of these may change the data, as a callback of the user's can."""
+def users_own(callbacks: Any) -> list[keras.callbacks.Callback]:
+    """Those that run code of the user's, and so may do anything."""
     given = callbacks.callbacks if isinstance(callbacks, _STOCK.CallbackList) else callbacks
-    return any(
-        isinstance(each, _STOCK.LambdaCallback)
+    return [
+        each
+        for each in _listed(given)
+        if isinstance(each, _STOCK.LambdaCallback)
         or any(name.startswith("on_") for name in vars(each))
         or not type(each).__module__.startswith(("keras.", "tfdist."))
-        for each in _listed(given)
-    )
+    ]
+
+
+def may_steer(callbacks: Any) -> bool:
+    """Whether any of these may change the data."""
+    return bool(users_own(callbacks))
 
 
 def may_assign(callbacks: keras.callbacks.CallbackList) -> bool:

@@ -13,7 +13,7 @@ from tfdist.internals import optimizer_api
 from tfdist.machine import heartbeat
 from tfdist.strategies.workers import Workers
 from tfdist.training.epoch import EpochRunner
-from tfdist.training.events import needs_every_step, shows_progress
+from tfdist.training.events import needs_every_step, shows_progress, users_own
 from tfdist.training.hooks import AdjustsOptimizer, Logs, PauseHook, Progress
 
 # Long enough to hide Python, and short enough for a live progress bar and a prompt Ctrl-C.
@@ -41,6 +41,7 @@ class Pacer:
         self.runner, self._callbacks, self._workers = runner, callbacks, workers
         self._model, self._mode = callbacks.model, runner.mode
         self.sharing: WeightSharing | None = None
+        runner.beware_of(users_own(callbacks))
 
     @property
     def every_step(self) -> bool:

@@ -27,15 +27,14 @@ class Loop(Protocol):
 
     prepared: PreparedStep
     padding: Padding | None  # For batches that differ in length, if the loop can compile those.
-    # The metrics whose results a call may bring along, and those of the latest call if it did.
-    metrics: RunningMetrics | None
-    results: tf.Tensor | None
+    metrics: RunningMetrics | None  # Those whose results a call may bring along.
 
     def bind(
         self, block: Block, plan: StepPlan, seed: int, position: int, long_calls: bool
     ) -> RunSteps:
         """Returns `run(first, last, factors)`, for the steps of `block` from `first` to `last`.
 
+        `run` returns the predictions, or in other modes at most the results of `metrics`.
         `position` counts the steps before the block. With `seed`, it keys the random layers.
         `long_calls` says that calls will have so many steps that a longer trace may pay.
         """

@@ -41,7 +41,6 @@ class DeviceLoop:
         follows_format_1 = prepared.options.follows_format_1
         self.padding: Padding | None = None if follows_format_1 else PaddingProbe(prepared)
         self.metrics: RunningMetrics | None = None
-        self.results: tf.Tensor | None = None
         self._traces: dict[Any, Any] = {}
         self._latest: tuple[ShapeKey, tuple[object, object], Step, Any] | None = None
         self._have_run: set[Any] = set()
@@ -90,13 +89,9 @@ class DeviceLoop:
                 self._have_run |= kinds
                 step.end_call()
                 self.prepared.variables.shards.end_call()
-            if not key.fused or last == first:
-                self.results = None
-                return outputs
-            if self.prepared.options.mode == "predict":
+            if key.fused and last > first and self.prepared.options.mode == "predict":
                 return [np.concatenate(np.asarray(each)[first:last]) for each in outputs]
-            self.results = outputs[0] if outputs else None
-            return []
+            return outputs
 
         return run
 

@@ -42,7 +42,6 @@ class TpuLoop:
 
     padding: Padding | None = None
     metrics: RunningMetrics | None = None
-    results: tf.Tensor | None = None
 
     def __init__(self, prepared: PreparedStep) -> None:
         self.prepared, self._model = prepared, prepared.model_step.model
