@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tests.data.support import batches
-from tfdist.data import datasets, from_arrays
+from tfdist.data import datasets, from_arrays, passes
 
 
 def test_the_next_batch_is_begun_before_this_one_is_done(monkeypatch):
@@ -48,3 +48,19 @@ def test_a_function_may_write_into_what_a_graph_returned():
 
     pipeline = from_arrays(np.ones((4, 2)), 4).map(tf.negative).map(add_one)
     assert not np.any(batches(pipeline))
+
+
+def test_many_cores_each_take_whole_batches_in_order(monkeypatch):
+    monkeypatch.setattr(datasets, "_BYTES_AT_ONCE", 0)
+    monkeypatch.setattr(passes, "CORES", 8)
+    together, sizes = threading.Barrier(8), {}
+
+    def note(rows):
+        sizes[rows[0]] = len(rows)
+        if len(rows) > 1 and 64 <= rows[0] < 128:
+            together.wait(60)
+        return rows
+
+    pipeline = from_arrays(np.arange(160), 8, shuffle=False).map(note, batched=True)
+    assert np.ravel(batches(pipeline)).tolist() == list(range(160))
+    assert [sizes[first] for first in range(64, 160, 8)] == [8] * 12

@@ -7,6 +7,7 @@ tests/engine/test_varying_shapes.py runs on.
 
 import contextlib
 import gc
+import os
 
 import keras
 import numpy as np
@@ -252,6 +253,14 @@ def test_a_replica_view_writes_to_one_copy():
 
     tf.function(lambda: strategy.run(write), autograph=False)()
     assert [int(copy) for copy in variable.values] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["a [1]*.jpg", "é", os.fsdecode(b"caf\xe9")])
+def test_a_file_is_read_whole_by_any_name(tmp_path, name):
+    (tmp_path / name).write_bytes(content := bytes(range(256)) * 5000)
+    assert tf_api.file_content(str(tmp_path / name)) == content
+    with pytest.raises(tf.errors.NotFoundError):
+        tf_api.file_content(str(tmp_path / "missing"))
 
 
 def test_a_device_plugin_is_looked_for():

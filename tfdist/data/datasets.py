@@ -62,7 +62,7 @@ def as_dataset(
             number, epoch = next(numbers), next_epoch()
         # Nothing tells when a pass is abandoned, so old ones are dropped. They can begin anew.
         blocks = open_passes.pop(number, None) or passes.blocks(
-            reader, lambda: steps(epoch, start, span.stop), least, most
+            reader, lambda: steps(epoch, start, span.stop), least, most, rows_in_a_step
         )
         try:
             alike, arrays = next(blocks)

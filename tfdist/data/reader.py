@@ -43,7 +43,7 @@ class Reader:
     def element_spec(self) -> Any:
         return restructure(self.source.first[1], self.source.specs())
 
-    def read(self, rows: Indices, draws: Draws) -> list[np.ndarray]:
+    def read(self, rows: Indices, draws: Draws, threads: int = CORES) -> list[np.ndarray]:
         """Returns an array for each spec in `element_spec`, whose leading axes are `rows.shape`."""
         if self.source.in_memory and rows.size:
             arrays = present(self.source.load(rows.ravel(), draws))
@@ -51,7 +51,7 @@ class Reader:
             arrays = self._read_one(rows.item(), draws.ravel())
         else:
             arrays = [aligned_empty((rows.size, *a.shape[1:]), a.dtype) for a in self._templates]
-            self._fill(arrays, rows.ravel(), draws.ravel())
+            self._fill(arrays, rows.ravel(), draws.ravel(), threads)
         return [array.reshape(*rows.shape, *array.shape[1:]) for array in arrays]
 
     def read_several(self, parts: Sequence[Steps]) -> list[list[np.ndarray]]:
@@ -79,7 +79,7 @@ class Reader:
         self._store(arrays, np.zeros(1, np.int64), np.array([row]), columns)
         return arrays
 
-    def _fill(self, arrays: list[np.ndarray], rows: Indices, draws: Draws) -> None:
+    def _fill(self, arrays: list[np.ndarray], rows: Indices, draws: Draws, threads: int) -> None:
         source = self.source
         failures: Failures = {}
 
@@ -103,7 +103,7 @@ class Reader:
 
         # Neighbours in the source tend to share a file, or a part of one.
         places = np.lexsort((rows % source.expansion, draws, rows // source.expansion))
-        in_threads(load_chunk, _chunks(places, source))
+        in_threads(load_chunk, _chunks(places, source, threads), threads)
         if failures:
             raise UnreadableRowsError(failures)
 
@@ -147,9 +147,9 @@ def read_all(reader: Reader) -> Iterator[list[np.ndarray]]:
             yield reader.read(rows, no_draws(len(rows)))
 
 
-def _chunks(places: Indices, source: Source) -> list[Indices]:
+def _chunks(places: Indices, source: Source, threads: int) -> list[Indices]:
     """Equally many chunks for each thread, and few, since a call of a traced function is slow."""
-    count = CORES * -(-len(places) * max(source.working_bytes, 1) // (CORES * _BYTES_AT_ONCE))
+    count = threads * -(-len(places) * max(source.working_bytes, 1) // (threads * _BYTES_AT_ONCE))
     size = max(-(-len(places) // max(count, 1)), 1)
     size += -size % source.expansion
     return [places[start : start + size] for start in range(0, len(places), size)]

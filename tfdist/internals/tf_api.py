@@ -1,10 +1,11 @@
-"""The private parts of TensorFlow's devices, variables and seeds that tfdist needs."""
+"""The private parts of TensorFlow's devices, variables, seeds and files that tfdist needs."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import itertools
+import os
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -15,7 +16,13 @@ from tensorflow.python.framework import (
     config,
     load_library,
 )
+from tensorflow.python.lib.io import _pywrap_file_io
 from tensorflow.python.ops import resource_variable_ops
+
+
+def file_content(path: str) -> bytes:
+    """Reads a local or remote file. Unlike `open`, it lets go of Python's lock only once."""
+    return bytes(_pywrap_file_io.ReadFileToString(os.fsencode(path)))
 
 
 @contextlib.contextmanager

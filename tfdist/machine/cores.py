@@ -19,7 +19,7 @@ def usable_cores() -> list[int]:
 CORES = len(usable_cores())
 
 
-def in_threads[T](function: Callable[[T], Any], items: Sequence[T]) -> list[Any]:
+def in_threads[T](function: Callable[[T], Any], items: Sequence[T], most: int = CORES) -> list[Any]:
     """Maps `function` over `items` in threads. The caller works too, which saves wake-ups."""
     results: list[Any] = [None] * len(items)
     waiting = collections.deque(enumerate(items))
@@ -35,7 +35,7 @@ def in_threads[T](function: Callable[[T], Any], items: Sequence[T]) -> list[Any]
         finally:
             waiting.clear()  # After an error, the others stop too.
 
-    helpers = [_pool().submit(work) for _ in range(min(CORES, len(items)) - 1)]
+    helpers = [_pool().submit(work) for _ in range(min(most, len(items)) - 1)]
     work()
     for helper in helpers:
         if not helper.cancel():

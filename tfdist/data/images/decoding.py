@@ -10,11 +10,11 @@ import numpy as np
 
 from tfdist.common.arguments import one_of, whole_number
 from tfdist.common.extras import require
-from tfdist.data.files import storage
 from tfdist.data.images import jpeg, large
 from tfdist.data.images.channels import with_channels
 from tfdist.data.images.formats import open_image
 from tfdist.data.images.ordinary import check_pixels
+from tfdist.internals import tf_api
 
 type Size = tuple[int, int]
 
@@ -39,7 +39,7 @@ class Decoder:
 
     def read(self, path: str) -> tuple[np.ndarray, Size]:
         """Returns the pixels as [height, width, channel], and the upright size before resizing."""
-        content = storage.read_bytes(path)
+        content = tf_api.file_content(path)
         original, pixels = jpeg.plain_size(content), None
         if original:
             check_pixels(*original)
@@ -74,7 +74,9 @@ class Decoder:
             height, width = (-(-side // block) for side, block in zip(size, blocks, strict=True))
             pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
             pixels = pixels.astype(np.float32, copy=False)  # So that it is rounded only once.
-        return np.asarray(cv2.resize(pixels, self.size[::-1]))
+        # OpenCV would wait for Python's lock to make this array.
+        room = np.empty((*self.size, *pixels.shape[2:]), pixels.dtype)
+        return np.asarray(cv2.resize(pixels, self.size[::-1], room))
 
     def _quickly(self, content: bytes, original: Size) -> Any:
         """Decodes a JPEG with OpenCV, which is faster than Pillow, or returns None.

@@ -11,6 +11,7 @@ from tfdist.data.images import large
 from tfdist.data.images.dicom import open_dicom
 from tfdist.data.images.ordinary import open_ordinary
 from tfdist.data.images.tiff import open_tiff
+from tfdist.internals import tf_api
 
 _JPEG = ("jfif", "jpe", "jpeg", "jpg")
 _DICOM = ("dcm", "dicom", "ima")
@@ -36,7 +37,7 @@ def open_image(file: large.ImageFile, with_alpha: bool = False) -> large.LargeIm
 
 def open_whole_image(path: str) -> large.LargeImage:
     """Opens an image of ordinary size with one read of its file."""
-    return open_image(large.ImageFile(path, large.DecodedPieces(), storage.read_bytes(path)))
+    return open_image(large.ImageFile(path, large.DecodedPieces(), tf_api.file_content(path)))
 
 
 def is_image(path: str) -> bool:
