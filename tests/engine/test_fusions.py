@@ -54,7 +54,7 @@ def kernels():
         patch.setattr(building.Program, "launch", lambda *each: interpreter.launch(*each))
         patch.setattr(building, "_built", lambda _: None)
         patch.setattr(base, "_traced", without_xla_around_python)
-        patch.setattr(preparing, "may_fuse", lambda *_: True)
+        patch.setattr(preparing, "takes_gpu_fusions", lambda *_: True)
         yield
 
 

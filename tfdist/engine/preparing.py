@@ -18,6 +18,7 @@ from tfdist.engine.compiler.stages import StageRunner
 from tfdist.engine.divided_step import DividedStep
 from tfdist.engine.fusions import fusions_for
 from tfdist.engine.fusions.base import fused
+from tfdist.engine.id_check import IdCheck
 from tfdist.engine.layout import Layout, lay_out
 from tfdist.engine.model_step import FACTORS, KEY, ModelStep
 from tfdist.engine.partition.program import DividedProgram, follow_rows
@@ -26,7 +27,7 @@ from tfdist.engine.step import Step
 from tfdist.engine.update.updater import ReplicatedUpdater
 from tfdist.engine.variables import ReplicaVariables
 from tfdist.engine.whole_step import WholeStep
-from tfdist.feeds.blocks import Sample, transit_specs
+from tfdist.feeds.blocks import Block, Sample, transit_specs
 from tfdist.internals import operations
 
 type Specs = tuple[tf.TensorSpec, ...]
@@ -35,8 +36,8 @@ type Specs = tuple[tf.TensorSpec, ...]
 _LARGEST_CHAINED = 16 << 20
 
 
-def may_fuse(devices: Devices, options: StepOptions) -> bool:
-    return not devices.on_cpu and not options.follows_format_1
+def takes_gpu_fusions(devices: Devices) -> bool:
+    return not devices.on_cpu
 
 
 class PreparedStep:
@@ -55,7 +56,8 @@ class PreparedStep:
         updater = ReplicatedUpdater(options.adjustment)
         self.model_step = ModelStep(model, variables, options.mode, sample.element_spec, updater)
         self._traces: dict[tuple[Specs, bool], Any] = {}
-        self._may_fuse = may_fuse(devices, options)
+        self._may_fuse = not options.follows_format_1
+        self._id_checks: dict[Any, IdCheck] = {}  # By trace, and by step.
         self._twins: dict[Any, Any] = {}
         self._programs: dict[Any, DividedProgram] = {}
         self._layouts: dict[Any, Layout] = {}
@@ -93,6 +95,11 @@ class PreparedStep:
     def make_ready(self, step: Step) -> None:
         """Puts the optimizers' state into the form, whole or sharded, that `step` works on."""
         self.variables.shards.arrange(*self._needs.get(step, ([], set())))
+
+    def check_ids(self, step: Step, block: Block) -> None:
+        """Raises what a CPU would without XLA, if `block` has an id that is out of range."""
+        if check := self._id_checks.get(step):
+            check(block)
 
     def _examine(self) -> None:
         exact = replaying.specs_of(self.sample.batch)
@@ -166,8 +173,12 @@ class PreparedStep:
     def _fused(self, trace: Any) -> Any:
         """The twin of a trace that XLA gets, whole or in regions."""
         if trace not in self._twins:
-            fusions = fusions_for(self.model_step.model, self.variables) if self._may_fuse else ()
-            self._twins[trace], found = fused(trace, fusions)
+            if self.devices.on_cpu and not self.traits.needs_fixed_rows:
+                self._id_checks[trace] = IdCheck(trace)
+            model, kinds = self.model_step.model, self.traits.operations
+            fusions = fusions_for(model, self.variables, takes_gpu_fusions(self.devices))
+            fitting = [each for each in fusions if self._may_fuse and each.anchor in kinds]
+            self._twins[trace], found = fused(trace, fitting)
             self._learn(fusible=self.traits.fusible or found)
             if self.traits.outside_xla:
                 self._cut(self._twins[trace])
@@ -225,6 +236,8 @@ class PreparedStep:
             layout, is_chief = self._layout(trace, plan), variables.replicas.workers.is_chief
             step = DividedStep(self._program(trace), layout, run, dtypes, is_chief)
             sharded = layout.sharded
+        if plan.xla.value and (check := self._id_checks.get(self._trace(specs, xla=True))):
+            self._id_checks[step] = check
         used = {id(variables.owner(each)) for each in trace.captured_inputs}
         self._needs[step] = sharded, used - set(map(id, sharded))
         return step

@@ -19,6 +19,7 @@ from tfdist.engine.variables import ReplicaVariables
 from tfdist.internals import operations
 
 UNDER_XLA = "_tfdist_under_xla"  # The flag that `cut` sets on each operation.
+CHECKED_AHEAD = "_tfdist_checked_ahead"  # That of a gather whose ids the host has seen.
 
 # On a CPU these report an id that is out of range, where XLA would clamp it or give NaN.
 _LOOK_UPS = "GatherNd", "GatherV2", "ResourceGather"
@@ -68,6 +69,8 @@ def silenced_by_xla(
             return any(varying[: 1 if effects.is_assertion(operation) else None])
         if kinds.isdisjoint(look_ups) or "gradient" in operation.name or in_update(operation):
             return "PrintV2" in kinds
+        if operations.flag(operation, CHECKED_AHEAD) or operations.row_wise_like(operation):
+            return False
         return varying[1] if operation.type in look_ups else any(varying)
 
     found = []

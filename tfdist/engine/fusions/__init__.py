@@ -23,5 +23,8 @@ FUSIONS: tuple[Fusion, ...] = (
 )
 
 
-def fusions_for(model: keras.Model, variables: ReplicaVariables) -> tuple[Fusion, ...]:
-    return (*FUSIONS, FusedLookup(model, variables))
+def fusions_for(
+    model: keras.Model, variables: ReplicaVariables, for_gpu: bool
+) -> tuple[Fusion, ...]:
+    """A CPU gains only from the look-up, without which XLA could not compile the loop."""
+    return (*(FUSIONS if for_gpu else ()), FusedLookup(model, variables))

@@ -25,7 +25,7 @@ class Match(NamedTuple):
 
 
 class Fusion(Protocol):
-    """A faster equal of a pattern of operations, on a GPU and under XLA."""
+    """A faster equal of a pattern of operations, under XLA."""
 
     work: str  # What the pattern does, for the plan.
     anchor: str  # The type of the operation from which it is found.

@@ -1,4 +1,4 @@
-"""Looks integers up on the GPU, so that a step need not wait for the host in its midst."""
+"""Looks integers up under XLA, so that a step need not leave its compiled code."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ from tfdist.engine.kernels.building import NotFusedError
 from tfdist.engine.variables import ReplicaVariables
 from tfdist.internals import keras_api
 
+# It is odd, so products with it are equal only for equal ids. Their first bits are spread evenly.
+_SCRAMBLER = 0x61C8864680B583EB
+
 
 class FusedLookup:
-    """Replaces a constant table of integers by a binary search in a sorted copy on each replica."""
+    """Replaces a constant table of integers by a hash table of arrays on each replica."""
 
     work, anchor = "look-up", "LookupTableFindV2"
 
@@ -34,28 +37,41 @@ class FusedLookup:
         outer = (outer for outer, inner in anchor.graph.captures if inner is source_of(handle))
         if (table := self._tables.get(id(next(outer, None)))) is None:
             raise NotFusedError("its table is no layer's StaticHashTable, and so may change")
-        keys, values = self._variables.constants(table, _sorted_entries)
+        arrays = self._variables.constants(table, _as_arrays)
 
         def found(*given: tf.Tensor) -> list[tf.Tensor]:
-            return row_wise_call(_search, [*given, keys.value(), values.value()], like=[0])
+            return row_wise_call(_search, [*given, *(each.value() for each in arrays)], like=[0])
 
         return Match([Replacement([ids, default], anchor.outputs, found)])
 
 
-def _sorted_entries(table: tf.lookup.StaticHashTable) -> list[np.ndarray]:
+def _as_arrays(table: tf.lookup.StaticHashTable) -> list[np.ndarray]:
+    """The keys' hashes in order, their values, and where each bucket of hashes starts.
+
+    The last hash is repeated, so that the longest bucket fits after any start.
+    """
     if not table.size():
         raise NotFusedError("its table is empty")
     keys, values = (each.numpy() for each in table.export())
-    order = np.argsort(keys)
-    return [keys[order], values[order]]
+    order = np.argsort(hashes := keys * _SCRAMBLER)
+    buckets = 2 ** len(keys).bit_length()
+    sizes = np.bincount(_bucket(tf.constant(hashes), buckets), minlength=buckets)
+    starts = np.minimum(sizes.cumsum() - sizes, len(keys) - 1)
+    return [np.pad(hashes[order], (0, int(sizes.max()) - 1), "edge"), values[order], starts]
+
+
+def _bucket(hashes: tf.Tensor, buckets: int) -> tf.Tensor:
+    return tf.bitwise.right_shift(hashes, 65 - buckets.bit_length()) + buckets // 2
 
 
 def _search(
-    ids: tf.Tensor, default: tf.Tensor, keys: tf.Tensor, values: tf.Tensor
+    ids: tf.Tensor, default: tf.Tensor, hashes: tf.Tensor, values: tf.Tensor, starts: tf.Tensor
 ) -> list[tf.Tensor]:
-    """Under XLA, `tf.searchsorted` would compare each id with every key."""
-    place, left = tf.zeros_like(ids, tf.int32), keys.shape[0]
+    """A binary search within each id's bucket."""
+    wanted, count = ids * _SCRAMBLER, values.shape[0]
+    place, left = tf.gather(starts, _bucket(wanted, starts.shape[0])), hashes.shape[0] - count + 1
     while left > 1:
         middle, left = place + left // 2, left - left // 2
-        place = tf.where(tf.gather(keys, middle) <= ids, middle, place)
-    return [tf.where(tf.gather(keys, place) == ids, tf.gather(values, place), default)]
+        place = tf.where(tf.gather(hashes, middle) <= wanted, middle, place)
+    found = tf.gather(values, tf.minimum(place, count - 1))
+    return [tf.where(tf.gather(hashes, place) == wanted, found, default)]

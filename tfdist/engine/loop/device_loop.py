@@ -68,12 +68,14 @@ class DeviceLoop:
         ]
         step, function = self._call_for(block, data, key)
         kind = _kind(key, block)
+        check_ids = functools.cache(lambda: self.prepared.check_ids(step, block))
         if key.compiles_shapes and self._replicas.on_cpu:
             self._compiled.update(shapes or [tuple(tuple(leaf.shape[1:]) for leaf in data)])
 
         def run(first: int, last: int, factors: np.ndarray | None) -> Tensors:
             varying = call_inputs(length, first, last, factors, device or HOST)
             if last > first:
+                check_ids()
                 self.prepared.make_ready(step)
             kinds = {kind, *((kind, each) for each in shapes[first:last] if key.compiles_shapes)}
             is_compiled = kinds <= self._have_run
