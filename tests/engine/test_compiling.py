@@ -11,6 +11,7 @@ from tests import cases
 from tests.checkpoints.support import rich_model
 from tests.support import assert_fits_like_keras, build_on, compiled, regression_data
 from tfdist.engine.cache import ModelCache
+from tfdist.engine.compiler import asking
 from tfdist.engine.loop.device_loop import DeviceLoop
 from tfdist.internals import naming
 from tfdist.training import context
@@ -112,3 +113,21 @@ def test_xla_applies_sparse_gradients_as_keras_does(replicas):
     model, _ = assert_fits_like_keras(build, cases.TOKENS, cases.TAGS, on=replicas)
     (prepared,) = (loop.prepared for loop in ModelCache.of(model).loops.values())
     assert prepared.traits.has_sparse_gradients and prepared.plan().update.value == "xla"
+
+
+def test_xla_is_asked_once_about_a_step_that_it_takes(monkeypatch, tmp_path):
+    def ask(*question):
+        asked.append(question)
+        return answer
+
+    def takes(activation):
+        model = build_on(1, lambda: compiled(layers.Dense(2, activation)))
+        return tfdist.explain(model, cases.X, cases.Y, verbose=0).xla.value
+
+    monkeypatch.setenv("TFDIST_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(asking, "_MANY_OPERATIONS", 0)
+    monkeypatch.setattr(asking, "_ask", ask)
+    asked, answer = [], None
+    assert takes("relu") and takes("relu") and len(asked) == 1
+    answer = "XLA cannot compile it"
+    assert not takes("tanh") and not takes("tanh") and takes("relu")

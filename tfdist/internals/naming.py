@@ -6,6 +6,7 @@ a counter of all tensors made so far, which differs from model to model and from
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,6 +23,21 @@ _REMARKS = ("_gradient_op_type", "_class", "_user_specified_name", "_tfdist_unde
 def named_by_content(function: Any) -> graphs.FlatFunction:
     """A twin of a concrete function. It takes the arguments, and then the captured inputs."""
     return graphs.redefined(function, _rename)
+
+
+def content_name(function: Any) -> str:
+    """The name that `named_by_content` would give, without making the twin."""
+    names: dict[str, str] = {}
+
+    def name_of(original: Any) -> str:
+        if (name := original.name.decode()) not in names:
+            for child in original.children:
+                name_of(child)
+            _rename(definition := copy.deepcopy(original.cached_definition), names)
+            names[name] = definition.signature.name
+        return names[name]
+
+    return name_of(function.inference_fn)
 
 
 def _rename(definition: Any, new_names: Mapping[str, str]) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import itertools
+import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -15,20 +19,49 @@ from tfdist.engine.analysis.under_xla import UNDER_XLA, beyond_xla
 from tfdist.engine.compiler import replaying
 from tfdist.engine.tracing import in_update
 from tfdist.engine.variables import ReplicaVariables
-from tfdist.internals import graphs, operations
+from tfdist.internals import graphs, operations, tf_api
 from tfdist.internals.error_texts import operation_refused_by_xla
+from tfdist.internals.naming import content_name
+from tfdist.machine import compiled_code, installation
+
+_MANY_OPERATIONS = 2000  # From here on, XLA takes about a second to answer.
 
 
 def xla_obstacle(
     function: Any, specs: Sequence[tf.TensorSpec], variables: ReplicaVariables
 ) -> str | None:
-    """Why XLA cannot take a concrete function with arguments of these shapes, if so."""
+    """Why XLA cannot take a concrete function with arguments of these shapes, if so.
+
+    That it can take a large one is noted on disk, so that a restart need not ask again.
+    """
+    with tf.device(variables.replicas.devices[0]):
+        device = tf.identity(0.0).device
+    note = None
+    with contextlib.suppress(OSError, RuntimeError):  # No folder, or no home for one.
+        is_large = len(function.graph.get_operations()) >= _MANY_OPERATIONS
+        if is_large and (note := _note_for(function, specs, device)).exists():
+            return None
+    obstacle = _ask(function, specs, device)
+    if note and not obstacle:
+        with contextlib.suppress(OSError):
+            note.touch()
+    return obstacle
+
+
+def _note_for(function: Any, specs: Sequence[tf.TensorSpec], device: str) -> Path:
+    settings = [os.environ.get(name) for name in ("XLA_FLAGS", "TF_XLA_FLAGS")]
+    machine = tf.DeviceSpec.from_string(device).device_type, installation.versions(), settings
+    question = content_name(function), list(specs), tf_api.op_determinism_enabled(), machine
+    digest = hashlib.sha256(repr(question).encode()).hexdigest()[:32]
+    return compiled_code.own_folder() / f"accepted-{digest}"
+
+
+def _ask(function: Any, specs: Sequence[tf.TensorSpec], device: str) -> str | None:
     compiled = tf.function(lambda *each: function(*each), jit_compile=True, autograph=False)
     try:
-        with tf.device(variables.replicas.devices[0]), warnings.catch_warnings():
+        with tf.device(device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "device_name is being deprecated")
             # Without a device's name, TensorFlow finds it by drawing a random number.
-            device = tf.identity(0.0).device
             compiled.experimental_get_compiler_ir(*specs)("hlo_serialized", device)
     except (ValueError, tf.errors.OpError) as error:
         return f"XLA cannot compile {operation_refused_by_xla(error) or 'it'}"
