@@ -7,10 +7,13 @@ from keras import layers
 
 from tests.support import assert_close, assert_fits_like_keras, compiled, normal, regression_data
 from tfdist.engine.rewrites import REWRITES, base
+from tfdist.engine.rewrites.key_once import KeyOnce
 from tfdist.engine.rewrites.small_product import SmallProduct
 from tfdist.engine.rewrites.uniform import HashedUniform
 from tfdist.internals import graphs
 from tfdist.internals.graphs import operation_types
+
+FLOATS = "float16", "bfloat16", "float32", "float64"
 
 
 def twin_of(function, *arrays):
@@ -107,6 +110,30 @@ def test_only_dropout_draws_from_the_hash():
     rewrite = HashedUniform()
     hashed = [bool(rewrite.substitute(e)) for e in drawn if e.type in rewrite.operations]
     assert hashed == [False, True]
+
+
+@pytest.mark.parametrize("shape", [(), (3, 4, 5)])
+def test_making_the_key_once_changes_no_number(shape):
+    def draw(seed):
+        random = tf.random
+        return [
+            *(random.stateless_uniform(shape, seed, dtype=each) for each in FLOATS),
+            *(random.stateless_normal(shape, seed, dtype=each) for each in FLOATS),
+            *(random.stateless_uniform(shape, seed, 2, 99, each) for each in ("int32", "int64")),
+            random.stateless_truncated_normal(shape, seed),
+            random.stateless_uniform(shape, seed, alg="threefry"),
+        ]
+
+    plain = graphs.traced(draw, [tf.TensorSpec([2], "int64")])
+    rewrite, members = KeyOnce(), plain.graph.get_operations()
+    assert sum(bool(rewrite.substitute(e)) for e in members if e.type in rewrite.operations) >= 11
+    twin = base.rewritten(plain, [rewrite])
+    with tf.device("CPU:0"):
+        found, expected = (
+            tf.function(each, jit_compile=True, autograph=False)(np.array([7, 1]))
+            for each in (lambda seed: twin([seed]), plain)
+        )
+    assert [each.numpy().tobytes() for each in found] == [e.numpy().tobytes() for e in expected]
 
 
 def gradient_of_a_bias(x):

@@ -2,6 +2,7 @@
 
 from tfdist.engine.rewrites.base import Rewrite
 from tfdist.engine.rewrites.column_sum import ColumnSum
+from tfdist.engine.rewrites.key_once import KeyOnce
 from tfdist.engine.rewrites.pool_gradient import PoolGradient
 from tfdist.engine.rewrites.row_sum import RowSum
 from tfdist.engine.rewrites.small_product import SmallProduct
@@ -12,6 +13,7 @@ REWRITES: tuple[Rewrite, ...] = (
     PoolGradient(),
     SmallProduct(),
     HashedUniform(),
+    KeyOnce(),
     SparseRows(),
     RowSum(),
     ColumnSum(),
