@@ -22,6 +22,7 @@ from tests.support import (
     integers,
     normal,
 )
+from tfdist.engine.cache import ModelCache
 from tfdist.engine.reduction import overlap
 from tfdist.engine.update import sharded
 from tfdist.engine.update.chaining import Chain
@@ -296,3 +297,15 @@ def test_a_large_state_is_sharded_by_itself():
     model, _ = assert_fits_like_keras(build, X, Y, epochs=1)
     assert plan_of(model).state.value == "sharded"
     assert "small" in plan_of(build_on(3, network)).state.reason
+
+
+def test_replicas_that_have_drifted_get_the_first_ones_values(large):
+    model = build_on(3, network)
+    tfdist.fit(model, X, Y, batch_size=16, verbose=0)
+    variables, expected = ModelCache.of(model).variables, model.get_weights()
+    for variable in (*model.weights, *model.optimizer.variables):
+        last = variables.copies(variable)[-1]
+        last.assign(last + 1)
+    variables.make_replicas_equal()
+    assert_replicas_agree(model)
+    assert_close(model.get_weights(), expected, 0)
