@@ -38,6 +38,7 @@ def repository(folder):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_from_a_wheel_and_from_git(tmp_path):
     """It borrows the dependencies that are here."""
     source, pip = repository(tmp_path), (sys.executable, "-m", "pip", "--disable-pip-version-check")

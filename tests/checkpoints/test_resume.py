@@ -63,6 +63,7 @@ def test_on_four_then_two_then_one_device(tmp_path, caplog):
     assert "at epoch 4, step 1" in caplog.text and "at epoch 7, step 1" in caplog.text
 
 
+@pytest.mark.slow
 def test_on_more_devices(tmp_path, caplog):
     crash(plain_fit, new(rich_sgd_model, 1), tmp_path, 4)
     resumed = plain_fit(new(rich_sgd_model, 4), Checkpoint(tmp_path))

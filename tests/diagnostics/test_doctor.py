@@ -35,6 +35,7 @@ def examine(tmp_path, planted, *flags, **environment):
     return python("-m", "tfdist", "doctor", *flags, PYTHONPATH=f"{tmp_path}:{ROOT}", **environment)
 
 
+@pytest.mark.slow
 def test_a_sound_machine():
     result = python("-m", "tfdist", "doctor")
     assert result.returncode == 0 and result.stdout.endswith("This machine can train.\n")

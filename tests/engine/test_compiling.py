@@ -105,7 +105,7 @@ def test_compiling_ahead_keeps_what_the_metrics_have_counted(monkeypatch):
     assert found == [before]
 
 
-@pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_xla_applies_sparse_gradients_as_keras_does(replicas):
     def build():
         return cases.tagger(optimizer=keras.optimizers.Adam(0.01))

@@ -449,7 +449,7 @@ def test_a_table_that_can_change_stays_on_the_host():
     plain = graphs.traced(table.lookup, [tf.TensorSpec([None], "int64")])
     model = mlp()
     model.layers[0].table = table
-    twin, (found,) = base.fused(plain, fusions_for(model, ModelCache.of(model).variables))
+    twin, (found,) = base.fused(plain, fusions_for(model, ModelCache.of(model).variables, False))
     assert twin is plain
     assert "may change" in found.obstacle
 

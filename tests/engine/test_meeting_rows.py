@@ -147,6 +147,7 @@ def test_noise_without_rows_is_drawn_once_for_the_batch():
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_on_two_workers():
     def train():
         strategy, results = tfdist.get_strategy(), []

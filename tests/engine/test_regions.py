@@ -82,6 +82,7 @@ def test_no_shape_that_the_data_decide_reaches_xla(compiled_types):
     assert compiled_types.isdisjoint({"RaggedTensorToTensor", "ResourceScatterAdd"})
 
 
+@pytest.mark.slow
 def test_augmentation_in_the_model_is_the_same_on_any_number_of_replicas(compiled_types):
     def build():
         stack = layers.RandomRotation(0.2), layers.Flatten(), layers.Dense(8), layers.Dropout(0.5)

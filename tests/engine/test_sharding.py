@@ -208,6 +208,7 @@ def train_noisily(strategy, folder=None, dies_at=None):
     return [each.numpy() for each in (*model.weights, *model.optimizer.variables)], model
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_on_any_number_of_replicas(large, tmp_path):
     with nccl.standing_in() as sums:
         expected, model = train_noisily(3)
@@ -257,6 +258,7 @@ def on_two_workers():
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_two_workers_shard_overlap_and_share_what_a_callback_assigns():
     reference = build_on(None, network)
     reference.fit(X, Y, batch_size=16, epochs=3, shuffle=False, callbacks=[Meddle()], verbose=0)

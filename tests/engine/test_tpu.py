@@ -86,6 +86,7 @@ def test_evaluate_and_predict(lockstep):
     assert_close(predicted, reference.predict(X, **options))
 
 
+@pytest.mark.slow
 def test_dropout_and_batch_norm_as_on_one_plain_device(monkeypatch):
     expected = test_invariance.train_dropout_cnn(tfdist.one_device("cpu"))
     monkeypatch.setattr(replicas, "runs_in_lockstep", lambda _: True)
@@ -93,6 +94,7 @@ def test_dropout_and_batch_norm_as_on_one_plain_device(monkeypatch):
     assert_close(test_invariance.train_dropout_cnn(3), test_invariance.train_dropout_cnn(1))
 
 
+@pytest.mark.slow
 def test_resuming(lockstep, tmp_path):
     crash(plain_fit, new(rich_sgd_model), tmp_path, 4)
     assert_close(

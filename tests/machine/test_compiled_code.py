@@ -38,6 +38,7 @@ def flags(gpus=("H200",), in_time=True):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_restart_compiles_nothing_and_a_damaged_file_is_replaced(root):
     def run(tensors):
         return python("-c", SCRIPT, tensors, CUDA_VISIBLE_DEVICES="0" if ON_GPU else "-1")

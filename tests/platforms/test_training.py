@@ -101,6 +101,7 @@ def test_a_vertex_job_that_loses_a_worker(tmp_path, alone):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_on_vertex_a_worker_that_outlives_another_exits_with_a_code_that_is_retried(tmp_path):
     command = [sys.executable, train.__file__, str(tmp_path)]
     told = {"CLOUD_ML_PROJECT_ID": "0", "AIP_MODEL_DIR": "-", "AIP_CHECKPOINT_DIR": str(tmp_path)}

@@ -84,6 +84,7 @@ def check_a_caught_error():
         tfdist.fit(model, X, Y, verbose=0)
 
 
+@pytest.mark.slow
 def test_on_two_workers():
     def check():
         check_rows_and_tables()

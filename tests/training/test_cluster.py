@@ -132,6 +132,7 @@ def check_inputs(folder):
         assert_close(model.get_weights(), [np.full((200, 1), -1)])
 
 
+@pytest.mark.slow
 def test_rows_come_once_and_predictions_in_order(tmp_path):
     (tmp_path / "a").write_text("0\n1\n2\n3\n4\n")
     (tmp_path / "b").write_text("5\n6\n")
@@ -256,6 +257,7 @@ def test_models_with_their_own_step():
     assert first == second < 0.7
 
 
+@pytest.mark.slow
 def test_a_bad_file_is_named_or_left_out_on_every_worker(tmp_path):
     paths = [tmp_path / f"{row}.npy" for row in range(12)]
     for row in range(11):  # The last is missing, and falls to the second worker alone.

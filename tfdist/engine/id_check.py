@@ -18,6 +18,7 @@ from tfdist.feeds.ready import VaryingBlock
 from tfdist.internals import graphs, operations
 
 _MOST_GROWTH = 8
+_TABLE_WRITES = "LookupTableInsert", "LookupTableImport", "LookupTableRemove"
 
 
 class IdCheck:
@@ -32,7 +33,9 @@ class IdCheck:
         self._lengths: dict[tf.Operation, int] = {}  # Of the axis that each gather picks from.
         self._sources: dict[tf.Operation, None] = {}  # What follows from the batch alone, in order.
         touched = {each.op for each in self._arrays}  # What the batch has any bearing on.
-        for operation in operations.in_order(trace.graph):
+        ordered = operations.in_order(trace.graph)
+        self._fills_tables = any(each.type.startswith(_TABLE_WRITES) for each in ordered)
+        for operation in ordered:
             if any(each.op in touched for each in operation.inputs):
                 touched.add(operation)
             if operation.type != "GatherV2":
@@ -67,7 +70,7 @@ class IdCheck:
             return False
         if operation.type == "Placeholder":
             return any(each.op is operation for each in self._arrays)
-        is_look_up = operation.type == "LookupTableFindV2"
+        is_look_up = operation.type == "LookupTableFindV2" and not self._fills_tables
         if operation.type in effects.NESTING or (operation.op_def.is_stateful and not is_look_up):
             return False
         return all(each.op in self._sources for each in operation.inputs[is_look_up:])
