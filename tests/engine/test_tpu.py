@@ -16,7 +16,7 @@ from tests.engine import meeting_rows, test_custom_step, test_invariance
 from tests.support import assert_close, assert_fits_like_keras, build_on, compiled, mlp
 from tfdist.callbacks import Checkpoint
 from tfdist.engine.tpu.loop import TpuLoop
-from tfdist.internals.graphs import operation_types
+from tfdist.internals.graphs import operation_types, tracing
 from tfdist.strategies import replicas
 
 X, Y = cases.X, cases.Y
@@ -32,6 +32,7 @@ def under_xla(lockstep, monkeypatch):
     """Compiles each step whole, as a TPU does, and checks that none of its shapes is open."""
     on_core = TpuLoop._on_core
 
+    @tracing()  # A collection between the trace and the call would free the views of variables.
     def compiled_whole(self, seating, *inputs):
         function = tf.function(
             functools.partial(on_core, self, seating), jit_compile=True, autograph=False
