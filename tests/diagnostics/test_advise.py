@@ -144,7 +144,8 @@ def test_a_crash_in_one_trial_costs_only_that_trial(capsys, monkeypatch):
     problems = {trial.setup.replicas: trial.problem for trial in advice.trials if trial.problem}
     assert problems == {4: "its process was ended by signal 6 (Aborted)"}
     assert advice.trials[0].gradient_bytes == 40 and advice.trials[-1].setup.xla is False
-    assert advice.memory.startswith("Besides activations") and advice.memory in str(advice)
+    said = " ".join(str(advice).split())  # The report wraps its lines.
+    assert advice.memory.startswith("Besides activations") and advice.memory in said
     assert "Projected, not measured" in capsys.readouterr().out and random.getstate() == before
 
 
